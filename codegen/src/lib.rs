@@ -1,0 +1,1 @@
+//! Turns a tensorkiln plan into SPIR-V and machine code.

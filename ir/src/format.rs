@@ -1,0 +1,248 @@
+//! Quantized weight formats. Adding one is a row in `FORMATS` and its `unpack` function.
+
+use std::fmt;
+
+use half::f16;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// The integer that a code stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Levels {
+    /// The code minus this offset.
+    Offset(u8),
+    /// The entry of this table. Codes have 4 bits.
+    Table([i8; 16]),
+}
+
+/// What kernels know of a format. A weight is
+/// `factor * scale * level(code) - minimum_factor * minimum`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Coding {
+    /// The width of a code: 2, 3, 4, 5, 6 or 8.
+    pub bits: usize,
+    /// What a code stands for.
+    pub levels: Levels,
+    /// How many weights share a scale and a minimum: 16 or 32.
+    pub group: usize,
+    /// How many weights share the two factors: 32 or 256.
+    pub block: usize,
+    /// Whether there is a term to subtract.
+    pub minimums: bool,
+}
+
+impl Coding {
+    /// Whether groups have their own scales. If not, a block's scale and minimum are 1.
+    pub fn nested(&self) -> bool {
+        self.block > self.group
+    }
+
+    /// The integer that `code` stands for.
+    pub fn level(&self, code: u8) -> i32 {
+        match self.levels {
+            Levels::Offset(offset) => i32::from(code) - i32::from(offset),
+            Levels::Table(table) => i32::from(table[usize::from(code)]),
+        }
+    }
+}
+
+/// One block with a byte for each code, in the weights' order. A short block fills the front.
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// A code per weight.
+    pub codes: [u8; 256],
+    /// A scale per group.
+    pub scales: [i8; 16],
+    /// A minimum per group.
+    pub minimums: [u8; 16],
+    /// Multiplies the scales.
+    pub factor: f16,
+    /// Multiplies the minimums.
+    pub minimum_factor: f16,
+}
+
+impl Default for Block {
+    fn default() -> Self {
+        Block {
+            codes: [0; 256],
+            scales: [1; 16],
+            minimums: [1; 16],
+            factor: f16::ZERO,
+            minimum_factor: f16::ZERO,
+        }
+    }
+}
+
+struct Description {
+    name: &'static str,
+    gguf_id: u32,
+    block_bytes: usize,
+    coding: Coding,
+    unpack: fn(&[u8], &mut Block),
+}
+
+const fn coding(bits: usize, offset: u8, group: usize, block: usize, minimums: bool) -> Coding {
+    Coding {
+        bits,
+        levels: Levels::Offset(offset),
+        group,
+        block,
+        minimums,
+    }
+}
+
+const fn row(
+    name: &'static str,
+    gguf_id: u32,
+    block_bytes: usize,
+    coding: Coding,
+    unpack: fn(&[u8], &mut Block),
+) -> Description {
+    Description {
+        name,
+        gguf_id,
+        block_bytes,
+        coding,
+        unpack,
+    }
+}
+
+const FORMATS: &[Description] = &[
+    row("q4_0", 2, 18, coding(4, 8, 32, 32, false), q4_0),
+    row("q8_0", 8, 34, coding(8, 128, 32, 32, false), q8_0),
+    row("q4_k", 12, 144, coding(4, 0, 32, 256, true), q4_k),
+    row("q6_k", 14, 210, coding(6, 32, 16, 256, false), q6_k),
+];
+
+fn half_at(bytes: &[u8], at: usize) -> f16 {
+    f16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
+/// Reads fields of `WIDTH` bits into bits `shift..` of the codes. GGML stores them in runs of `RUN`
+/// bytes, whose lowest fields are the first `RUN` codes, the next fields the next, and so on.
+fn fields<const WIDTH: usize, const RUN: usize>(bytes: &[u8], shift: usize, codes: &mut [u8]) {
+    let runs = bytes.as_chunks::<RUN>().0.iter();
+    for (run, codes) in runs.zip(codes.chunks_exact_mut(RUN * 8 / WIDTH)) {
+        for (field, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+            for (code, byte) in codes.iter_mut().zip(run) {
+                let bits = (byte >> (field * WIDTH)) & ((1 << WIDTH) - 1);
+                *code = (*code & ((1 << shift) - 1)) | (bits << shift);
+            }
+        }
+    }
+}
+
+fn q4_0(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    fields::<4, 16>(&bytes[2..18], 0, &mut block.codes);
+}
+
+fn q8_0(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    for (code, byte) in block.codes.iter_mut().zip(&bytes[2..34]) {
+        *code = byte ^ 0x80;
+    }
+}
+
+fn q4_k(bytes: &[u8], block: &mut Block) {
+    (block.factor, block.minimum_factor) = (half_at(bytes, 0), half_at(bytes, 2));
+    for i in 0..4 {
+        let (scale, minimum, rest) = (bytes[4 + i], bytes[8 + i], bytes[12 + i]);
+        block.scales[i] = (scale & 63) as i8;
+        block.minimums[i] = minimum & 63;
+        block.scales[i + 4] = ((rest & 15) | (scale >> 6 << 4)) as i8;
+        block.minimums[i + 4] = (rest >> 4) | (minimum >> 6 << 4);
+    }
+    fields::<4, 32>(&bytes[16..144], 0, &mut block.codes);
+}
+
+fn q6_k(bytes: &[u8], block: &mut Block) {
+    fields::<4, 64>(&bytes[..128], 0, &mut block.codes);
+    fields::<2, 32>(&bytes[128..192], 4, &mut block.codes);
+    block
+        .scales
+        .copy_from_slice(bytemuck::cast_slice(&bytes[192..208]));
+    block.factor = half_at(bytes, 208);
+}
+
+/// One of GGML's block formats, such as Q4_K.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Format(u8);
+
+impl Format {
+    /// Every format.
+    pub fn all() -> impl Iterator<Item = Format> {
+        (0..FORMATS.len() as u8).map(Format)
+    }
+
+    fn description(self) -> &'static Description {
+        &FORMATS[usize::from(self.0)]
+    }
+
+    /// Its name, in lower case.
+    pub fn name(self) -> &'static str {
+        self.description().name
+    }
+
+    /// Its type number in a GGUF file.
+    pub fn gguf_id(self) -> u32 {
+        self.description().gguf_id
+    }
+
+    /// What kernels know of it.
+    pub fn coding(self) -> Coding {
+        self.description().coding
+    }
+
+    /// Weights in a block.
+    pub fn block(self) -> usize {
+        self.coding().block
+    }
+
+    /// A block's size in a file.
+    pub fn block_bytes(self) -> usize {
+        self.description().block_bytes
+    }
+
+    /// Reads the block at the start of `bytes`. `block` may be reused for one format only.
+    pub fn unpack(self, bytes: &[u8], block: &mut Block) {
+        (self.description().unpack)(bytes, block);
+    }
+
+    pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        let coding = self.coding();
+        let mut block = Block::default();
+        let blocks = bytes.chunks_exact(self.block_bytes());
+        for (bytes, values) in blocks.zip(values.chunks_exact_mut(coding.block)) {
+            self.unpack(bytes, &mut block);
+            for (group, values) in values.chunks_exact_mut(coding.group).enumerate() {
+                let scale = block.factor.to_f32() * f32::from(block.scales[group]);
+                let minimum = block.minimum_factor.to_f32() * f32::from(block.minimums[group]);
+                for (value, &code) in values.iter_mut().zip(&block.codes[group * coding.group..]) {
+                    *value = scale * coding.level(code) as f32 - minimum;
+                }
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+// Stored by GGUF number, so that files outlive a reordering of the table.
+impl Serialize for Format {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.gguf_id().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Format {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let id = u32::deserialize(deserializer)?;
+        Format::all()
+            .find(|format| format.gguf_id() == id)
+            .ok_or_else(|| de::Error::custom(format!("unknown weight format {id}")))
+    }
+}

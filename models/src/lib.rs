@@ -1,0 +1,1 @@
+//! Turns GGUF and safetensors files into tensorkiln graphs.

@@ -1,0 +1,1 @@
+//! Lowers a tensorkiln graph to a plan.

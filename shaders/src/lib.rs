@@ -1,0 +1,1 @@
+//! GLSL templates, and the rules that fit them to a device.

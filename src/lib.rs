@@ -1,0 +1,1 @@
+//! A tensor graph compiler and runtime for Vulkan and the CPU.
