@@ -21,8 +21,12 @@ pub enum Tier {
     Fragments,
     /// CPU: AVX2 with FMA and F16C.
     Avx2,
+    /// CPU: AVX2, with VNNI's 8-bit dot products.
+    AvxVnni,
     /// CPU: AVX-512 with VNNI.
     Avx512,
+    /// CPU: AVX-512, with the tiles of AMX for many rows.
+    Amx,
 }
 
 /// How a kernel's work is divided. A field that a template does not use is 0.

@@ -40,6 +40,10 @@ impl Cpu {
     pub const AVX2: &[&str] = &["avx", "avx2", "f16c", "fma", "sse4.2"];
     /// What [`Tier::Avx512`] needs beside that.
     pub const AVX512: &[&str] = &["avx512bw", "avx512dq", "avx512f", "avx512vl", "avx512vnni"];
+    /// What [`Tier::AvxVnni`] needs beside [`AVX2`](Self::AVX2).
+    pub const AVX_VNNI: &[&str] = &["avxvnni"];
+    /// What [`Tier::Amx`] needs beside [`AVX512`](Self::AVX512).
+    pub const AMX: &[&str] = &["amx-bf16", "amx-int8", "amx-tile", "avx512bf16"];
 
     /// Whether it has all of `features`.
     pub fn has(&self, features: &[&str]) -> bool {
@@ -133,14 +137,24 @@ pub struct Target {
 
 impl Target {
     /// The names that [`built_in`](Self::built_in) knows.
-    pub const NAMES: &[&str] = &["x86-64", "avx2", "avx512", "vulkan-min", "h100"];
+    pub const NAMES: &[&str] = &[
+        "x86-64",
+        "avx2",
+        "avx-vnni",
+        "avx512",
+        "amx",
+        "vulkan-min",
+        "h100",
+    ];
 
     /// A target by its name.
     pub fn built_in(name: &str) -> Option<Target> {
         let (cpu, gpus) = match name {
             "x86-64" => (Cpu::x86(&[]), vec![]),
             "avx2" => (Cpu::x86(&[Cpu::AVX2]), vec![]),
+            "avx-vnni" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX_VNNI]), vec![]),
             "avx512" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX512]), vec![]),
+            "amx" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX512, Cpu::AMX]), vec![]),
             "vulkan-min" => (Cpu::x86(&[]), vec![Gpu::default()]),
             "h100" => (Cpu::x86(&[Cpu::AVX2]), vec![h100()]),
             _ => return None,
