@@ -12,6 +12,8 @@
 //! | [`LOGITS`] | `f32[outputs, vocabulary]` | their logits |
 //! | [`BEST`] | `i32[outputs]` | the most likely next token of each |
 
+use serde::{Deserialize, Serialize};
+
 use crate::Bucket;
 
 /// The positions in a page of the KV cache.
@@ -82,4 +84,59 @@ impl Limits {
         buckets.dedup();
         buckets
     }
+}
+
+/// How a model's makers suggest that tokens be picked.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// Divides the logits. At 0 the most likely token is taken.
+    pub temperature: f32,
+    /// Keeps this many of the most likely tokens, or all at 0.
+    pub top_k: usize,
+    /// Keeps the fewest most likely tokens that hold this much of the probability.
+    pub top_p: f32,
+    /// Keeps the tokens that are at least this likely, relative to the most likely.
+    pub min_p: f32,
+    /// Divides the positive logits of tokens already seen, and multiplies the negative ones.
+    pub repetition_penalty: f32,
+}
+
+impl Default for Sampling {
+    /// The model's own distribution, unchanged.
+    fn default() -> Self {
+        Sampling {
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+        }
+    }
+}
+
+/// All that turns text into a model's tokens and back.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TextConfig {
+    /// A `tokenizer.json` of version 2.0, whose normalizer removes [`TextConfig::BREAK`].
+    pub tokenizer: String,
+    /// The Jinja template that turns a chat into a prompt.
+    pub template: Option<String>,
+    /// The template for chats with tools, where that is another one.
+    pub tool_template: Option<String>,
+    /// The token that begins a sequence.
+    pub bos: Option<u32>,
+    /// The token that ends one.
+    pub eos: Option<u32>,
+    /// Every token that ends a reply.
+    pub stops: Vec<u32>,
+    /// The positions that the model was trained for.
+    pub context: usize,
+    /// The makers' advice on sampling, if they gave any.
+    pub sampling: Option<Sampling>,
+}
+
+impl TextConfig {
+    /// Put inside the text of a control token, this keeps it from being read as one. It is made of
+    /// Unicode's noncharacters, and is removed after control tokens have been found.
+    pub const BREAK: &str = "\u{fdd0}\u{fdef}";
 }
