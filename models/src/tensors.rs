@@ -1,0 +1,145 @@
+//! Named tensors that lie in mapped files, or are derived from those on first use.
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use indexmap::IndexMap;
+use memmap2::Mmap;
+use tensorkiln_ir::{DType, Type, Weights};
+
+use crate::{Error, Result};
+
+/// Maps a model's file. Refuses what failed downloads leave in a file's place.
+pub(crate) fn map(path: &Path) -> Result<Arc<Mmap>> {
+    let file = File::open(path).map_err(|error| Error::file(path, error))?;
+    #[allow(unsafe_code)]
+    // SAFETY: the mapping is read-only. A model must not be rewritten while it is open, and this
+    // crate replaces files by renaming.
+    let map = unsafe { Mmap::map(&file) }.map_err(|error| Error::file(path, error))?;
+    let start = map[..map.len().min(256)].trim_ascii().to_ascii_lowercase();
+    let starts = |prefix: &str| start.starts_with(prefix.as_bytes());
+    let reason = if map.is_empty() {
+        "the file is empty; download it again"
+    } else if starts("version https://git-lfs") {
+        "this is a Git LFS pointer, not the model; run `git lfs pull`"
+    } else if starts("<!doctype") || starts("<html") || starts("<?xml") {
+        "this is an HTML or XML page, not the model; download it again"
+    } else {
+        return Ok(Arc::new(map));
+    };
+    Err(Error::file(path, reason))
+}
+
+/// Computes a tensor's elements, as `f32`, from those of another.
+pub(crate) type Derive = Arc<dyn Fn(Vec<f32>) -> Vec<f32> + Send + Sync>;
+
+#[derive(Clone)]
+enum Data {
+    Mapped(Arc<Mmap>, Range<usize>),
+    Owned(Vec<u8>),
+    Derived(Box<Stored>, Derive, OnceLock<Vec<u8>>),
+}
+
+/// A tensor of a model.
+#[derive(Clone)]
+pub struct Stored {
+    /// Its element type and row-major shape.
+    pub ty: Type,
+    data: Data,
+}
+
+impl Stored {
+    /// The tensor at `start` in a file, or what is wrong with it.
+    pub(crate) fn mapped(ty: Type, map: &Arc<Mmap>, start: usize) -> Result<Self, String> {
+        let count = (ty.shape.iter()).try_fold(1usize, |count, dim| count.checked_mul(dim.bound));
+        if count.is_none_or(|count| count > 1 << 40) {
+            return Err(format!("has the impossible shape {:?}", ty.bounds()));
+        }
+        if ty.shape.last().map_or(1, |dim| dim.bound) % ty.dtype.block() != 0 {
+            return Err(format!("has rows that are not whole {} blocks", ty.dtype));
+        }
+        let (end, length) = (start.saturating_add(ty.bytes()), map.len());
+        if end > length {
+            return Err(format!(
+                "ends at byte {end}, but the file has {length}: it is truncated or damaged"
+            ));
+        }
+        let data = Data::Mapped(map.clone(), start..end);
+        Ok(Stored { ty, data })
+    }
+
+    /// A tensor with one axis.
+    pub fn vector(values: &[f32]) -> Self {
+        Stored {
+            ty: Type::new(DType::F32, [values.len()]),
+            data: Data::Owned(bytemuck::cast_slice(values).to_vec()),
+        }
+    }
+
+    /// A tensor of the float type `ty` that `derive` computes from this one when it is first read.
+    pub fn derive(
+        self,
+        ty: Type,
+        derive: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static,
+    ) -> Self {
+        let data = Data::Derived(Box::new(self), Arc::new(derive), OnceLock::new());
+        Stored { ty, data }
+    }
+
+    /// Its elements as its type encodes them.
+    pub fn bytes(&self) -> &[u8] {
+        match &self.data {
+            Data::Mapped(map, range) => &map[range.clone()],
+            Data::Owned(bytes) => bytes,
+            Data::Derived(source, derive, bytes) => bytes.get_or_init(|| {
+                let values = derive(source.values());
+                source.release();
+                encode_floats(self.ty.dtype, &values)
+            }),
+        }
+    }
+
+    /// Its elements, decoded.
+    pub fn values(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.ty.count()];
+        self.ty.dtype.decode(self.bytes(), &mut values);
+        values
+    }
+
+    /// Lets the system drop the file's pages from this process.
+    pub(crate) fn release(&self) {
+        #[cfg(unix)]
+        if let Data::Mapped(map, range) = &self.data {
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            #[allow(unsafe_code)]
+            // SAFETY: the pages of a read-only file mapping come back unchanged when next read.
+            let _ = unsafe { map.unchecked_advise_range(advice, range.start, range.len()) };
+        }
+    }
+}
+
+/// `values` in the float type `dtype`.
+pub(crate) fn encode_floats(dtype: DType, values: &[f32]) -> Vec<u8> {
+    let each = |encode: fn(f32) -> [u8; 2]| values.iter().flat_map(|&v| encode(v)).collect();
+    match dtype {
+        DType::F16 => each(|value| half::f16::from_f32(value).to_le_bytes()),
+        DType::BF16 => each(|value| half::bf16::from_f32(value).to_le_bytes()),
+        _ => bytemuck::cast_slice(values).to_vec(),
+    }
+}
+
+/// A model's tensors by name, in the order of its files.
+#[derive(Clone, Default)]
+pub struct Tensors(pub IndexMap<String, Stored>);
+
+impl Weights for Tensors {
+    fn get(&self, name: &str) -> Option<&[u8]> {
+        self.0.get(name).map(Stored::bytes)
+    }
+
+    fn release(&self, name: &str) {
+        self.0.get(name).map(Stored::release);
+    }
+}
