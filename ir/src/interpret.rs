@@ -21,10 +21,11 @@ impl Array {
         let next = |_| {
             let value = element(&index);
             for (position, &length) in index.iter_mut().zip(&shape).rev() {
-                *position = (*position + 1) % length;
-                if *position > 0 {
+                *position += 1;
+                if *position < length {
                     break;
                 }
+                *position = 0;
             }
             value
         };
@@ -81,6 +82,22 @@ impl Interpreter {
         lengths: &[usize],
         inputs: &HashMap<String, Vec<f64>>,
     ) -> Result<Vec<Array>, GraphError> {
+        let values = self.trace(lengths, inputs)?;
+        let outputs = self.graph.outputs.iter();
+        Ok(outputs.map(|(_, v)| (*values[v.0]).clone()).collect())
+    }
+
+    /// The graph that it runs, in which only matmuls are not expanded.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// Like [`run`](Self::run), but gives the value of every node of [`graph`](Self::graph).
+    pub fn trace(
+        &mut self,
+        lengths: &[usize],
+        inputs: &HashMap<String, Vec<f64>>,
+    ) -> Result<Vec<Rc<Array>>, GraphError> {
         let mut values: Vec<Rc<Array>> = Vec::with_capacity(self.graph.nodes.len());
         for (value, node) in self.graph.iter() {
             let shape: Vec<usize> = node
@@ -108,12 +125,7 @@ impl Interpreter {
             }
             values.push(array);
         }
-        Ok(self
-            .graph
-            .outputs
-            .iter()
-            .map(|(_, value)| (*values[value.0]).clone())
-            .collect())
+        Ok(values)
     }
 }
 
@@ -135,7 +147,11 @@ fn clamp(index: f64, length: usize) -> usize {
     (index as usize).min(length.saturating_sub(1))
 }
 
-fn evaluate(node: &Node, shape: Vec<usize>, operands: &[&Array]) -> Array {
+/// The result of one node of [`Interpreter::graph`], with this `shape`.
+///
+/// # Panics
+/// If the node is an input, a weight, a state or a composite op, or the arrays do not fit it.
+pub fn evaluate(node: &Node, shape: Vec<usize>, operands: &[&Array]) -> Array {
     let (dtype, rank, count) = (node.ty.dtype, shape.len(), shape.iter().product());
     let data = match (&node.op, operands) {
         (Op::Constant { values }, []) => values
@@ -160,7 +176,7 @@ fn evaluate(node: &Node, shape: Vec<usize>, operands: &[&Array]) -> Array {
         }
         (Op::Broadcast, [x]) => {
             let added = rank - x.shape.len();
-            return Array::generate(shape, |i| x.at(|axis| i[added + axis] % x.shape[axis]));
+            return Array::generate(shape, |i| x.at(|a| i[added + a].min(x.shape[a] - 1)));
         }
         (&Op::Concat { axis }, [a, b]) => {
             return Array::generate(shape, |i| match i[axis].checked_sub(a.shape[axis]) {

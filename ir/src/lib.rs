@@ -36,7 +36,7 @@ pub use expand::expand;
 pub use expr::{COLUMN, Expr, ExprId, Exprs, ROW};
 pub use format::{Block, Coding, Format, Levels};
 pub use graph::{Graph, GraphError, Node, Value, WeightError, Weights};
-pub use interpret::{Array, Interpreter};
+pub use interpret::{Array, Interpreter, evaluate};
 pub use kernel::{
     Argument, AttentionKernel, Body, Cache, Extent, Kernel, Layout, Lookup, MatMul, Nest, Part,
     Prologue, Reduction, Slot, Store,
