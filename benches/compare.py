@@ -1,0 +1,169 @@
+#!/usr/bin/env python3
+"""Time `kiln bench` and llama.cpp in turn, on the same files, and print a Markdown table.
+
+    compare.py cpu --peer DIR
+    compare.py gpu --peer DIR --models llama-3.2-1b:q4_k_m --rows decode,prefill:512@4096
+
+A model is a GGUF file, or SHAPE:MIX for one that synth_gguf.py writes. A row is
+TEST[:TOKENS][@DEPTH][xSEQUENCES], where TEST is prefill or decode.
+docs/benchmarks.md says how to install the peer.
+"""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+CPU_ROWS = "prefill:512,prefill:8,decode,decodex8,prefill:512@4096,decode@4096"
+TABLES = {
+    "cpu": {
+        "llama-3.2-1b:q4_k_m": CPU_ROWS,
+        "qwen3-0.6b:q8_0": CPU_ROWS,
+        "qwen3-0.6b:f16": "prefill:512,decode",
+    },
+    "gpu": {
+        "llama-3.1-8b:q4_k_m": (
+            "decode,decode@16384,decodex4,decodex16,decodex32,prefill:512,prefill:512@16384"
+        ),
+        "llama-3.2-1b:q4_k_m": "decode,prefill:512",
+        "qwen3-0.6b:q8_0": "decode",
+    },
+}
+
+
+class Row(NamedTuple):
+    """One measurement, with the fields of `kiln bench --json`."""
+
+    test: str
+    tokens: int
+    depth: int
+    sequences: int
+
+    def __str__(self) -> str:
+        text = f"{self.test} {self.tokens}" + (f" at depth {self.depth}" if self.depth else "")
+        return text + (f", {self.sequences} sequences" if self.sequences > 1 else "")
+
+
+def parse_row(text: str, decoded: int) -> Row:
+    match = re.fullmatch(r"(prefill|decode)(?::([1-9]\d*))?(?:@(\d+))?(?:x([1-9]\d*))?", text)
+    if not match or (match[1] == "prefill" and match[4]):
+        sys.exit(f"`{text}` is not a row; write prefill:512@4096 or decode:64x8")
+    default = 512 if match[1] == "prefill" else decoded
+    return Row(match[1], int(match[2] or default), int(match[3] or 0), int(match[4] or 1))
+
+
+def run(command: list[str], environment: dict[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    except OSError as error:
+        sys.exit(f"cannot run {command[0]}: {error.strerror}")
+    if done.returncode:
+        sys.exit(f"{shlex.join(command)} failed with status {done.returncode}:\n{done.stderr}")
+    # A llama.cpp that was built without the GPU's matrix cores is no fair peer, and says so here.
+    for line in done.stderr.splitlines():
+        if "matrix cores" in line:
+            print(line, file=sys.stderr)
+    return done.stdout
+
+
+def model_file(model: str, folder: Path) -> Path:
+    if Path(model).is_file():
+        return Path(model)
+    if ":" not in model:
+        sys.exit(f"`{model}` is neither a file nor SHAPE:MIX")
+    path = folder / f"{model.replace(':', '-')}.gguf"
+    if not path.exists():
+        print(f"writing {path}", file=sys.stderr)
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(".partial")
+        run([sys.executable, str(HERE / "synth_gguf.py"), *model.split(":"), str(partial)])
+        partial.rename(path)
+    return path
+
+
+def sweeps(rows: list[Row]) -> list[list[str]]:
+    """Flags that measure these rows and no others, loading the model as seldom as they can."""
+    flags = []
+    for depth in sorted({row.depth for row in rows}):
+        here = [row for row in rows if row.depth == depth]
+        prompts = ",".join(str(row.tokens) for row in here if row.test == "prefill") or "0"
+        decodes = [row for row in here if row.test == "decode"]
+        for tokens in sorted({row.tokens for row in decodes}) or [0]:
+            sequences = ",".join(str(r.sequences) for r in decodes if r.tokens == tokens) or "1"
+            flags.append(f"-p {prompts} -n {tokens} --depth {depth} --sequences {sequences}")
+            prompts = "0"
+    return [text.split() for text in flags]
+
+
+def compare(model: str, rows: list[Row], args: argparse.Namespace) -> None:
+    shared = [str(model_file(model, args.folder)), "--repeats", str(args.repeats)]
+    shared += ["--device", "cpu" if args.table == "cpu" else "vulkan"]
+    shared += ["--threads", str(args.threads)] if args.threads else []
+    kiln = [args.kiln, "bench", "--json", *shared, *shlex.split(args.kiln_flags)]
+    peer = [sys.executable, str(HERE / "peer_bench.py"), *shared, *shlex.split(args.peer_flags)]
+    path = os.pathsep.join(filter(None, [args.peer, os.environ.get("PYTHONPATH")]))
+    sides = [("kiln", kiln, None), ("peer", peer, os.environ | {"PYTHONPATH": path})]
+    speeds: dict[tuple[str, Row], list[float]] = defaultdict(list)
+    for turn in range(args.rounds):
+        print(f"{model}: round {turn + 1} of {args.rounds}", file=sys.stderr)
+        for flags in sweeps(rows):
+            # Each side goes first in turn, so that a drifting machine favours neither.
+            for side, command, environment in sides[:: -1 if turn % 2 else 1]:
+                for result in json.loads(run(command + flags, environment)):
+                    row = Row(*(result[field] for field in Row._fields))
+                    speeds[side, row].append(result["tokens_per_s"])
+    for row in rows:
+        ours, theirs = speeds["kiln", row], speeds["peer", row]
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        cells = [Path(model).name, str(row)]
+        cells += [f"{statistics.median(side):,.1f}" for side in (ours, theirs)]
+        cells += [f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def main() -> None:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    add = parser.add_argument
+    add("table", choices=TABLES, help="the device, with its usual models and rows")
+    add("--peer", metavar="DIR", help="the folder that holds llama-cpp-python")
+    add("--kiln", default=os.environ.get("KILN", str(HERE.parent / "scripts/kiln")))
+    add("--models", help="separated by commas")
+    add("--rows", help="separated by commas")
+    add("--rounds", type=positive, default=3, help="how often the two sides take turns")
+    add("--repeats", type=positive, default=3, help="timings of a row in each turn")
+    add("-n", type=positive, default=128, help="tokens to decode, where a row does not say")
+    add("--threads", type=positive)
+    add("--kiln-flags", default="", help="such as --kiln-flags='--target avx2'")
+    add("--peer-flags", default="", help="such as --peer-flags='--flash-attention off'")
+    folder = Path(tempfile.gettempdir()) / f"tensorkiln-benches-{os.getuid()}"
+    add("--folder", type=Path, default=folder, help="where synthetic models are kept")
+    args = parser.parse_args()
+
+    table, work = TABLES[args.table], {}
+    for model in args.models.split(",") if args.models else table:
+        rows = args.rows or table.get(model, "prefill:512,decode")
+        work[model] = list(dict.fromkeys(parse_row(row, args.n) for row in rows.split(",")))
+    print("| model | test | kiln, tokens/s | llama.cpp | ratio | spread |")
+    print("|---|---|--:|--:|--:|--:|", flush=True)
+    for model, measured in work.items():
+        compare(model, measured, args)
+
+
+if __name__ == "__main__":
+    main()
