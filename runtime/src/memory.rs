@@ -1,0 +1,94 @@
+//! Host memory: a program's mapped weights, and a context's buffers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use memmap2::{Mmap, MmapOptions, MmapRaw};
+use tensorkiln_ir::Plan;
+
+use crate::Error;
+
+/// The bytes of a program's constants, laid out as its plan says.
+#[derive(Clone, Debug)]
+pub struct Weights {
+    map: Arc<Mmap>,
+    range: Range<usize>,
+    file_backed: bool,
+}
+
+impl Weights {
+    /// The part `range` of an anonymous mapping. It starts at a multiple of [`Plan::ALIGNMENT`].
+    pub fn in_memory(map: Arc<Mmap>, range: Range<usize>) -> Self {
+        Weights {
+            map,
+            range,
+            file_backed: false,
+        }
+    }
+
+    /// The part `range` of a mapped file, whose pages are let go once a GPU has them.
+    pub fn in_file(map: Arc<Mmap>, range: Range<usize>) -> Self {
+        Weights {
+            map,
+            range,
+            file_backed: true,
+        }
+    }
+
+    /// The bytes.
+    pub fn bytes(&self) -> &[u8] {
+        self.map.get(self.range.clone()).unwrap_or_default()
+    }
+
+    /// Says that `range` will not be read again soon.
+    pub(crate) fn release(&self, range: Range<usize>) {
+        #[cfg(unix)]
+        if self.file_backed {
+            let (advice, start) = (
+                memmap2::UncheckedAdvice::DontNeed,
+                self.range.start + range.start,
+            );
+            // SAFETY: the mapping is read-only and of a file, so the pages read back unchanged.
+            // The advice only saves memory, so its failure does not matter.
+            let _ = unsafe { self.map.unchecked_advise_range(advice, start, range.len()) };
+        }
+    }
+}
+
+/// Zeroed memory that kernels reach by address. Pages that are never touched cost nothing.
+#[derive(Debug)]
+pub(crate) struct Memory {
+    map: MmapRaw,
+    bytes: usize,
+}
+
+impl Memory {
+    pub(crate) fn new(bytes: usize) -> Result<Self, Error> {
+        // Vector loads may run past the end of a buffer.
+        let map = MmapOptions::new().len(bytes + Plan::ALIGNMENT).map_anon();
+        let map =
+            map.map_err(|error| Error::Memory(format!("{bytes} bytes on the host: {error}")))?;
+        // Small buffers would waste most of a huge page. The advice may fail without harm.
+        #[cfg(target_os = "linux")]
+        let _ = (bytes >= 8 << 20).then(|| map.advise(memmap2::Advice::HugePage));
+        Ok(Memory {
+            map: map.into(),
+            bytes,
+        })
+    }
+
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.map.as_mut_ptr()
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: the mapping is this long, and kernels write it only while its context is
+        // borrowed mutably.
+        unsafe { std::slice::from_raw_parts(self.address(), self.bytes) }
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`.
+        unsafe { std::slice::from_raw_parts_mut(self.address(), self.bytes) }
+    }
+}

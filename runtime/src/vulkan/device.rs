@@ -1,0 +1,273 @@
+//! A logical device, its queue, and the ownership of its handles.
+
+use std::ffi::CStr;
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use ash::{ext, khr, vk};
+use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
+use tensorkiln_ir::Gpu;
+
+use super::DeviceInfo;
+use super::instance::{Instance, offers, validated};
+use crate::Error;
+
+/// A wait that the driver wakes costs about 100 µs more than polling, so short ones are polled.
+const POLLING: Duration = Duration::from_millis(20);
+
+pub(super) struct Device {
+    pub(super) raw: ash::Device,
+    pub(super) info: DeviceInfo,
+    family: u32,
+    queue: Mutex<vk::Queue>,
+    allocator: ManuallyDrop<Mutex<Allocator>>,
+}
+
+/// A handle that is destroyed when this is dropped.
+pub(super) struct Owned<T: Copy> {
+    pub(super) raw: T,
+    pub(super) device: Arc<Device>,
+    destroy: Destroy<T>,
+}
+
+type Destroy<T> = unsafe fn(&ash::Device, T, Option<&vk::AllocationCallbacks<'_>>);
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the handle is of this device, and every submission is waited for before the call
+        // that made it returns.
+        unsafe { (self.destroy)(&self.device.raw, self.raw, None) }
+    }
+}
+
+impl Device {
+    /// Opens a device with only the features that `wanted` names, so that validation catches a
+    /// shader that uses more.
+    pub(super) fn open(info: DeviceInfo, wanted: &Gpu) -> Result<Arc<Device>, Error> {
+        let name = &info.gpu.name;
+        if let Some(lacking) = info.lacks(wanted) {
+            return Err(Error::Unsupported(format!(
+                "the program needs {lacking}, which {name} lacks"
+            )));
+        }
+        let instance = &Instance::get()?.raw;
+        // SAFETY: the handle is of this instance.
+        let families =
+            unsafe { instance.get_physical_device_queue_family_properties(info.physical) };
+        let family = families
+            .iter()
+            .position(|f| f.queue_flags.contains(vk::QueueFlags::COMPUTE));
+        let family = family.ok_or(Error::Unsupported(format!("{name} cannot compute")))? as u32;
+        let queues = [vk::DeviceQueueCreateInfo::default()
+            .queue_family_index(family)
+            .queue_priorities(&[1.0])];
+
+        let matrices = !wanted.coopmat.is_empty();
+        let mut storage =
+            vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(true);
+        let mut core = vk::PhysicalDeviceVulkan12Features::default()
+            .buffer_device_address(true)
+            .timeline_semaphore(true)
+            .shader_float16(wanted.f16 || matrices)
+            .vulkan_memory_model(matrices)
+            .vulkan_memory_model_device_scope(matrices);
+        let mut pinning = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
+            .subgroup_size_control(true)
+            .compute_full_subgroups(true);
+        let mut dot = vk::PhysicalDeviceShaderIntegerDotProductFeatures::default()
+            .shader_integer_dot_product(true);
+        let mut coopmat =
+            vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let optional: [(bool, &CStr, &mut dyn vk::ExtendsDeviceCreateInfo); 3] = [
+            (
+                wanted.subgroup.is_some(),
+                ext::subgroup_size_control::NAME,
+                &mut pinning,
+            ),
+            (
+                wanted.integer_dot,
+                khr::shader_integer_dot_product::NAME,
+                &mut dot,
+            ),
+            (matrices, khr::cooperative_matrix::NAME, &mut coopmat),
+        ];
+        let mut create = vk::DeviceCreateInfo::default()
+            .push_next(&mut storage)
+            .push_next(&mut core);
+        let mut extensions = Vec::new();
+        for (_, name, features) in optional.into_iter().filter(|(wanted, ..)| *wanted) {
+            extensions.push(name.as_ptr());
+            create = create.push_next(features);
+        }
+        if offers(&info.extensions, khr::portability_subset::NAME) {
+            extensions.push(khr::portability_subset::NAME.as_ptr());
+        }
+        let create = create
+            .queue_create_infos(&queues)
+            .enabled_extension_names(&extensions);
+        // SAFETY: the device has all that is enabled, and one queue of this family is created.
+        let (queue, raw) = unsafe {
+            let raw = instance.create_device(info.physical, &create, None)?;
+            (raw.get_device_queue(family, 0), raw)
+        };
+        let allocator = Allocator::new(&AllocatorCreateDesc {
+            instance: instance.clone(),
+            device: raw.clone(),
+            physical_device: info.physical,
+            debug_settings: Default::default(),
+            buffer_device_address: true,
+            allocation_sizes: gpu_allocator::AllocationSizes::new(32 << 20, 4 << 20),
+        });
+        let allocator = ManuallyDrop::new(Mutex::new(
+            allocator.map_err(|e| Error::Vulkan(e.to_string()))?,
+        ));
+        Ok(Arc::new(Device {
+            raw,
+            info,
+            family,
+            queue: Mutex::new(queue),
+            allocator,
+        }))
+    }
+
+    pub(super) fn allocator(&self) -> MutexGuard<'_, Allocator> {
+        self.allocator
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn own<T: Copy>(self: &Arc<Self>, raw: T, destroy: Destroy<T>) -> Owned<T> {
+        Owned {
+            raw,
+            device: self.clone(),
+            destroy,
+        }
+    }
+
+    pub(super) fn command_pool(self: &Arc<Self>) -> Result<Owned<vk::CommandPool>, Error> {
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(self.family);
+        // SAFETY: the family is the queue's.
+        let pool = unsafe { self.raw.create_command_pool(&info, None) }?;
+        Ok(self.own(pool, ash::Device::destroy_command_pool))
+    }
+
+    /// Makes earlier commands' writes visible to later commands, and with `copies` also to
+    /// transfers and the host.
+    pub(super) fn barrier(&self, commands: vk::CommandBuffer, copies: bool) {
+        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+        let (mut from, mut writes) = (Stage::COMPUTE_SHADER, Access::SHADER_WRITE);
+        let (mut to, mut uses) = (from, writes | Access::SHADER_READ);
+        if copies {
+            (from, writes) = (from | Stage::TRANSFER, writes | Access::TRANSFER_WRITE);
+            (to, uses) = (
+                from | Stage::HOST,
+                uses | writes | Access::TRANSFER_READ | Access::HOST_READ,
+            );
+        }
+        let memory = [vk::MemoryBarrier::default()
+            .src_access_mask(writes)
+            .dst_access_mask(uses)];
+        // SAFETY: `commands` is being recorded.
+        unsafe {
+            self.raw
+                .cmd_pipeline_barrier(commands, from, to, Default::default(), &memory, &[], &[])
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: each handle holds the device alive, so none is left but the allocator's.
+        unsafe {
+            ManuallyDrop::drop(&mut self.allocator);
+            self.raw.destroy_device(None);
+        }
+    }
+}
+
+impl Owned<vk::CommandPool> {
+    /// A command buffer that is being recorded. It lives as long as the pool.
+    pub(super) fn begin(&self) -> Result<vk::CommandBuffer, Error> {
+        let info = vk::CommandBufferAllocateInfo::default()
+            .command_pool(self.raw)
+            .command_buffer_count(1);
+        // SAFETY: a pool is used by one thread, and the new buffer by nobody else.
+        unsafe {
+            let commands = self.device.raw.allocate_command_buffers(&info)?[0];
+            self.device
+                .raw
+                .begin_command_buffer(commands, &Default::default())?;
+            Ok(commands)
+        }
+    }
+}
+
+/// Counts one user's submissions to the queue.
+pub(super) struct Timeline {
+    semaphore: Owned<vk::Semaphore>,
+    submitted: u64,
+}
+
+impl Timeline {
+    pub(super) fn new(device: &Arc<Device>) -> Result<Self, Error> {
+        let mut kind =
+            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
+        let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
+        // SAFETY: timeline semaphores are enabled.
+        let semaphore = unsafe { device.raw.create_semaphore(&info, None) }?;
+        Ok(Timeline {
+            semaphore: device.own(semaphore, ash::Device::destroy_semaphore),
+            submitted: 0,
+        })
+    }
+
+    /// Submits each finished command buffer on its own, and waits for all, even if one fails.
+    pub(super) fn run(
+        &mut self,
+        buffers: impl IntoIterator<Item = vk::CommandBuffer>,
+    ) -> Result<(), Error> {
+        let submitted = buffers
+            .into_iter()
+            .try_for_each(|commands| self.submit(commands));
+        self.wait().and(submitted).and_then(|()| validated())
+    }
+
+    fn submit(&mut self, commands: vk::CommandBuffer) -> Result<(), Error> {
+        let (commands, semaphores, values) =
+            ([commands], [self.semaphore.raw], [self.submitted + 1]);
+        let mut timeline =
+            vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
+        let info = vk::SubmitInfo::default()
+            .command_buffers(&commands)
+            .signal_semaphores(&semaphores)
+            .push_next(&mut timeline);
+        let device = &self.semaphore.device;
+        let queue = device.queue.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the queue is locked, and `run` waits before the buffer is used again or freed.
+        unsafe { device.raw.queue_submit(*queue, &[info], vk::Fence::null()) }?;
+        self.submitted += 1;
+        Ok(())
+    }
+
+    fn wait(&self) -> Result<(), Error> {
+        let (device, start) = (&self.semaphore.device, Instant::now());
+        let (semaphores, values) = ([self.semaphore.raw], [self.submitted]);
+        let info = vk::SemaphoreWaitInfo::default()
+            .semaphores(&semaphores)
+            .values(&values);
+        loop {
+            // Polling would take a core from a driver that computes on the CPU.
+            let polls = device.info.kind != super::Kind::Software && start.elapsed() < POLLING;
+            // SAFETY: the semaphore is a timeline of this device.
+            match unsafe {
+                device
+                    .raw
+                    .wait_semaphores(&info, if polls { 0 } else { u64::MAX })
+            } {
+                Err(vk::Result::TIMEOUT) => std::hint::spin_loop(),
+                done => return Ok(done?),
+            }
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! Runs segments of a plan on Vulkan devices. The loader is opened on first use.
+//!
+//! | file | job |
+//! |---|---|
+//! | `instance` | the loader, the instance and the validation layers |
+//! | `probe` | what a physical device can do, as a [`Gpu`](tensorkiln_ir::Gpu) |
+//! | `device` | a logical device, its queue, and the ownership of handles |
+//! | `buffer` | memory, and copies to and from it |
+//! | `resident` | what contexts share: weights and pipelines |
+//! | `session`, `recording` | a context's memory, and its command buffers |
+
+mod buffer;
+mod device;
+mod instance;
+mod probe;
+mod recording;
+mod resident;
+mod session;
+
+pub use probe::{DeviceInfo, Kind, devices};
+pub(crate) use recording::Recording;
+pub(crate) use resident::Resident;
+pub(crate) use session::Session;

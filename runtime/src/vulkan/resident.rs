@@ -1,0 +1,158 @@
+//! What all contexts share on one GPU: the weights and the pipelines.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use ash::vk;
+use tensorkiln_ir::{self as ir, Code, Kernel, Launch, Plan, Program};
+
+use super::buffer::{Buffer, Mover, PIECE, Spot};
+use super::device::{Device, Owned};
+use crate::{Error, Weights};
+
+/// The addresses that a shader is given: the lengths, the workspace, the counters, the arguments.
+pub(super) type Addresses = [u64; 3 + Kernel::MAX_ARGUMENTS];
+
+type Pipelines = Vec<Owned<vk::Pipeline>>;
+
+pub(crate) struct Resident {
+    pub(super) device: Arc<Device>,
+    /// Which device of the plan this is.
+    pub(super) name: ir::Device,
+    pub(super) layout: Owned<vk::PipelineLayout>,
+    subgroup: Option<usize>,
+    buffers: Vec<Buffer>,
+    /// For each of this device's constants, its buffer and its offset.
+    constants: HashMap<usize, (usize, usize)>,
+    /// For each kernel, once a bucket has needed it.
+    pipelines: Vec<OnceLock<Pipelines>>,
+}
+
+impl Resident {
+    /// Puts the weights of the plan's `gpu` on the entry `physical` of [`devices`](super::devices).
+    pub(crate) fn load(
+        plan: &Plan,
+        weights: &Weights,
+        gpu: usize,
+        physical: usize,
+    ) -> Result<Self, Error> {
+        let info = super::devices()?.into_iter().nth(physical);
+        let info = info.ok_or(Error::Unsupported(format!(
+            "there is no Vulkan device {physical}"
+        )))?;
+        let (wanted, name) = (&plan.target.gpus[gpu], ir::Device::Vulkan(gpu));
+        let limit = info.gpu.max_buffer.min(wanted.max_buffer);
+        let device = Device::open(info, wanted)?;
+
+        // Constants that are neighbours in the file share a buffer, and go up in one sweep.
+        let mut spans: Vec<std::ops::Range<usize>> = Vec::new();
+        let mut constants = HashMap::new();
+        for (index, constant) in plan
+            .constants
+            .iter()
+            .enumerate()
+            .filter(|(_, c)| c.device == name)
+        {
+            let (start, end) = (constant.offset, constant.offset + constant.bytes);
+            match spans.last_mut() {
+                Some(span)
+                    if span.end + (1 << 16) >= start
+                        && span.end <= start
+                        && end - span.start <= limit =>
+                {
+                    span.end = end
+                }
+                _ => spans.push(start..end),
+            }
+            constants.insert(
+                index,
+                (spans.len() - 1, start - spans[spans.len() - 1].start),
+            );
+        }
+        let mut mover = Mover::new(&device, plan.weights_bytes())?;
+        let mut buffers = Vec::new();
+        for span in spans {
+            let buffer = Buffer::local(&device, span.len())?;
+            for start in span.clone().step_by(PIECE) {
+                let piece = start..span.end.min(start + PIECE);
+                mover.write(
+                    Spot(&buffer, start - span.start),
+                    &weights.bytes()[piece.clone()],
+                )?;
+                weights.release(piece);
+            }
+            buffers.push(buffer);
+        }
+
+        let ranges = [vk::PushConstantRange::default()
+            .stage_flags(vk::ShaderStageFlags::COMPUTE)
+            .size(size_of::<Addresses>() as u32)];
+        let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&ranges);
+        // SAFETY: every device has 128 bytes of push constants.
+        let layout = unsafe { device.raw.create_pipeline_layout(&info, None) }?;
+        Ok(Resident {
+            layout: device.own(layout, ash::Device::destroy_pipeline_layout),
+            pipelines: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
+            subgroup: wanted.subgroup,
+            device,
+            name,
+            buffers,
+            constants,
+        })
+    }
+
+    pub(super) fn constant(&self, index: usize) -> Spot<'_> {
+        let (buffer, offset) = self.constants[&index];
+        Spot(&self.buffers[buffer], offset)
+    }
+
+    /// The pipeline of each of a kernel's launches.
+    pub(super) fn pipelines(&self, program: &Program, kernel: usize) -> Result<&Pipelines, Error> {
+        if let Some(built) = self.pipelines[kernel].get() {
+            return Ok(built);
+        }
+        let built = launches(program, kernel)
+            .iter()
+            .map(|launch| self.build(launch));
+        let built = built.collect::<Result<_, _>>()?;
+        Ok(self.pipelines[kernel].get_or_init(|| built))
+    }
+
+    fn build(&self, launch: &Launch) -> Result<Owned<vk::Pipeline>, Error> {
+        let device = &self.device;
+        let info = vk::ShaderModuleCreateInfo::default().code(&launch.spirv);
+        // SAFETY: a program is trusted, and its SPIR-V uses only what its target has.
+        let module = unsafe { device.raw.create_shader_module(&info, None) }?;
+        let module = device.own(module, ash::Device::destroy_shader_module);
+        let mut size = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default();
+        let mut stage = vk::PipelineShaderStageCreateInfo::default()
+            .stage(vk::ShaderStageFlags::COMPUTE)
+            .module(module.raw)
+            .name(c"main");
+        if let Some(subgroup) = self.subgroup {
+            size.required_subgroup_size = subgroup as u32;
+            let flags = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;
+            stage = stage.flags(flags).push_next(&mut size);
+        }
+        let info = vk::ComputePipelineCreateInfo::default()
+            .stage(stage)
+            .layout(self.layout.raw);
+        // SAFETY: as above; the module and the layout are alive.
+        let built = unsafe {
+            device
+                .raw
+                .create_compute_pipelines(vk::PipelineCache::null(), &[info], None)
+        };
+        Ok(device.own(
+            built.map_err(|(_, result)| result)?[0],
+            ash::Device::destroy_pipeline,
+        ))
+    }
+}
+
+pub(super) fn launches(program: &Program, kernel: usize) -> &[Launch] {
+    match &program.code[kernel] {
+        Code::Vulkan(launches) => launches,
+        Code::Cpu(_) => &[],
+    }
+}

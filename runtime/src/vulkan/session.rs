@@ -1,0 +1,101 @@
+//! One context's memory on one GPU.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tensorkiln_ir::{self as ir, Home, Plan, Step};
+
+use super::buffer::{Buffer, Mover, Spot};
+use super::device::Timeline;
+use super::{Recording, Resident};
+use crate::Error;
+
+pub(crate) struct Session {
+    pub(super) resident: Arc<Resident>,
+    pub(super) lengths: Buffer,
+    /// The lengths, then the data of each transfer of the segment that is running.
+    pub(super) staging: Buffer,
+    scratch: Buffer,
+    counters: Buffer,
+    states: HashMap<usize, Buffer>,
+    timeline: Timeline,
+}
+
+impl Session {
+    pub(crate) fn new(resident: Arc<Resident>, plan: &Plan) -> Result<Self, Error> {
+        let (device, name) = (&resident.device, resident.name);
+        let staged = plan.schedules.iter().map(|schedule| {
+            let moved = schedule.steps.iter().filter_map(|step| match *step {
+                Step::Transfer { from, to } => {
+                    Some([from, to].map(|place| schedule.buffers[place]))
+                }
+                _ => None,
+            });
+            let mine = moved.filter(|ends| ends.iter().any(|end| end.device == name));
+            mine.map(|[from, _]| aligned(from.bytes.bound(&schedule.bucket)))
+                .sum::<usize>()
+        });
+        let lengths = size_of::<u32>() * plan.symbols.len();
+        let states = plan
+            .states
+            .iter()
+            .enumerate()
+            .filter(|(_, state)| state.device == name);
+        let states =
+            states.map(|(index, state)| Ok((index, Buffer::local(device, state.ty.bytes())?)));
+        let session = Session {
+            lengths: Buffer::local(device, lengths)?,
+            staging: Buffer::staging(device, aligned(lengths) + staged.max().unwrap_or(0))?,
+            scratch: Buffer::local(device, plan.scratch_bytes(name))?,
+            counters: Buffer::local(device, plan.counter_bytes(name))?,
+            states: states.collect::<Result<_, Error>>()?,
+            timeline: Timeline::new(device)?,
+            resident: resident.clone(),
+        };
+        Mover::new(device, 0)?.zero(
+            session
+                .states
+                .values()
+                .chain([&session.counters, &session.scratch]),
+        )?;
+        Ok(session)
+    }
+
+    pub(super) fn spot(&self, buffer: &ir::Buffer) -> Spot<'_> {
+        match buffer.home {
+            Home::Constant(index) => self.resident.constant(index),
+            Home::State(index) => Spot(&self.states[&index], 0),
+            Home::Scratch(offset) => Spot(&self.scratch, offset),
+            Home::Counters(offset) => Spot(&self.counters, offset),
+            Home::Input(_) | Home::Output(_) => unreachable!("ports are in host memory"),
+        }
+    }
+
+    /// Runs a segment that this session recorded, and waits for it.
+    pub(crate) fn run(
+        &mut self,
+        recording: &Recording,
+        lengths: &[usize],
+        wanted: &dyn Fn(usize) -> bool,
+    ) -> Result<(), Error> {
+        let staged = Spot(&self.staging, 0).mapped().cast::<u32>();
+        for (symbol, &length) in lengths.iter().enumerate() {
+            // SAFETY: the staging buffer starts with a word per symbol, and the device is idle.
+            unsafe { staged.add(symbol).write(length as u32) };
+        }
+        recording.run(&mut self.timeline, lengths, wanted)
+    }
+
+    pub(crate) fn read_state(&self, index: usize) -> Result<Vec<u8>, Error> {
+        let state = &self.states[&index];
+        Mover::new(&self.resident.device, state.bytes)?.read(state)
+    }
+
+    pub(crate) fn write_state(&self, index: usize, bytes: &[u8]) -> Result<(), Error> {
+        Mover::new(&self.resident.device, bytes.len())?.write(Spot(&self.states[&index], 0), bytes)
+    }
+}
+
+pub(super) fn aligned(bytes: usize) -> usize {
+    bytes.next_multiple_of(Plan::ALIGNMENT)
+}
