@@ -1,1 +1,71 @@
-//! Turns a tensorkiln plan into SPIR-V and machine code.
+//! Turns a tensorkiln plan into SPIR-V and machine code, and packs its weights.
+//!
+//! | file | job |
+//! |---|---|
+//! | [`cpu`] | the CPU's backend, and machine code by Cranelift |
+//! | `vulkan` | SPIR-V by shaderc, with the `vulkan` feature |
+//! | `constants` | the bytes of weights and literals |
+#![forbid(unsafe_code)]
+
+mod constants;
+pub mod cpu;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rayon::prelude::*;
+use tensorkiln_ir::{Backend, Code, Device, Plan, Selected, Target};
+
+pub use constants::fill;
+
+/// Whether this build can generate code for Vulkan. Any build can lower for it.
+pub const VULKAN: bool = cfg!(feature = "vulkan");
+
+/// A kernel for which no code could be generated.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("cannot generate code for {device}: {reason}")]
+pub struct Error {
+    /// The kernel's device.
+    pub device: Device,
+    /// What the code generator said.
+    pub reason: String,
+}
+
+fn backend(target: &Target, device: Device) -> Box<dyn Backend> {
+    match device {
+        Device::Cpu => Box::new(cpu::CpuBackend::new(target.cpu.clone())),
+        Device::Vulkan(_) => Box::new(cpu::CpuBackend::new(target.cpu.clone())), // VULKAN
+    }
+}
+
+/// A backend for each of a target's devices.
+pub fn backends(target: &Target) -> BTreeMap<Device, Box<dyn Backend>> {
+    let entry = |device| (device, backend(target, device));
+    target.devices().map(entry).collect()
+}
+
+/// What a kernel's code is generated from: GLSL for each of its dispatches, or Cranelift's IR.
+pub fn sources(selected: &Selected, target: &Target) -> Result<Vec<String>, Error> {
+    let device = selected.device;
+    match device {
+        Device::Cpu => (cpu::clif(selected, &target.cpu).map(|clif| vec![clif]))
+            .map_err(|reason| Error { device, reason }),
+        Device::Vulkan(_) => Ok(vec![String::new()]), // VULKAN
+    }
+}
+
+/// The code of each of a plan's kernels, made in parallel. `progress` hears how many are done.
+pub fn generate(plan: &Plan, progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<Code>, Error> {
+    let done = AtomicUsize::new(0);
+    let compile = |selected: &Selected| {
+        let device = selected.device;
+        let code = match device {
+            Device::Cpu => cpu::compile(selected, &plan.target.cpu),
+            // VULKAN
+            Device::Vulkan(_) => Err("this build lacks the `vulkan` feature".into()),
+        };
+        progress(done.fetch_add(1, Ordering::Relaxed) + 1);
+        code.map_err(|reason| Error { device, reason })
+    };
+    plan.kernels.par_iter().map(compile).collect()
+}

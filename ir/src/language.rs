@@ -38,7 +38,7 @@ pub const LOGITS: &str = "logits";
 pub const BEST: &str = "best";
 
 /// The sizes that a language model's graph is built for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Limits {
     /// The most tokens in a step.
     pub tokens: usize,

@@ -1,0 +1,156 @@
+//! The arguments that several commands share.
+
+use anyhow::Result;
+use clap::builder::RangedU64ValueParser;
+use tensorkiln::ir::language::Limits;
+use tensorkiln::ir::{Bucket, Graph};
+use tensorkiln::models::Model;
+use tensorkiln::{Cache, Choice, Executable, Loader, Options, Source};
+
+use crate::terminal;
+
+/// Parses a count from 1 to `most`.
+pub fn count(most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=most)
+}
+
+const LONGEST_CONTEXT: u64 = 1 << 24;
+
+fn open(model: &str, weights: Option<&str>) -> Result<Source> {
+    let mut source = Source::open(model)?;
+    if let Some(donor) = weights {
+        source.take_weights_from(Source::open(donor)?)?;
+    }
+    Ok(source)
+}
+
+// Where and how a model runs.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Device options")]
+pub struct DeviceArgs {
+    /// Where to run: auto, cpu, vulkan, or vulkan:N as `kiln devices` lists them
+    #[arg(long, default_value = "auto")]
+    pub device: Choice,
+    /// CPU threads [default: as many as the process may use]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    pub threads: Option<usize>,
+    /// The most tokens in a sequence [default: the model's, up to 4096]
+    #[arg(long, value_name = "N", value_parser = count(LONGEST_CONTEXT))]
+    pub context: Option<usize>,
+    /// Use no more of the device than this target offers: a built-in name or a TOML file
+    #[arg(long, value_name = "T")]
+    pub target: Option<String>,
+    /// The model that has the weights of a weightless .kiln file, or of a graph as text
+    #[arg(long, value_name = "MODEL")]
+    pub weights: Option<String>,
+}
+
+impl DeviceArgs {
+    /// Opens MODEL.
+    pub fn open(&self, model: &str) -> Result<Source> {
+        open(model, self.weights.as_deref())
+    }
+
+    /// The context to run `source` with.
+    pub fn context(&self, source: &Source) -> Result<usize> {
+        Ok(source.context_for(self.context)?)
+    }
+
+    /// A loader with the user's cache and progress bars.
+    pub fn loader(&self) -> Result<Loader> {
+        let mut loader = Loader {
+            device: self.device.clone(),
+            target: self.target.as_deref().map(tensorkiln::target).transpose()?,
+            cache: Cache::from_environment()?,
+            progress: terminal::progress(),
+            ..Loader::default()
+        };
+        loader.runtime.threads = self.threads;
+        Ok(loader)
+    }
+
+    /// Compiles and loads `source`. A `.kiln` file keeps its own limits.
+    pub fn load(&self, source: &Source, limits: &Limits) -> Result<Executable> {
+        self.load_with(source, limits, Vec::new())
+    }
+
+    /// The same with these buckets, in place of those that suit `limits`.
+    pub fn load_with(
+        &self,
+        source: &Source,
+        limits: &Limits,
+        buckets: Vec<Bucket>,
+    ) -> Result<Executable> {
+        Ok(self.loader()?.load(source, limits, &options(buckets))?)
+    }
+
+    /// Compiles and loads any graph over the weights of `model`.
+    #[allow(dead_code)]
+    pub fn load_graph(
+        &self,
+        graph: &Graph,
+        model: &Model,
+        buckets: Vec<Bucket>,
+    ) -> Result<Executable> {
+        Ok(self.loader()?.load_graph(graph, model, &options(buckets))?)
+    }
+}
+
+fn options(buckets: Vec<Bucket>) -> Options {
+    Options {
+        buckets,
+        ..Options::default()
+    }
+}
+
+// What is compiled, for the commands that run nothing.
+#[derive(clap::Args)]
+pub struct GraphArgs {
+    /// A GGUF file, a folder of safetensors, a Hugging Face name, a graph as text or a .kiln file
+    model: String,
+    /// The most tokens in a sequence [default: the model's, up to 4096]
+    #[arg(long, value_name = "N", value_parser = count(LONGEST_CONTEXT))]
+    pub context: Option<usize>,
+    /// The most sequences that a language model serves at once [default: 1]
+    #[arg(long, value_name = "N", value_parser = count(4096))]
+    pub sequences: Option<usize>,
+    /// A bound for each symbol, such as 8,1,1. Repeat it, smallest first, for several buckets
+    #[arg(long = "bucket", value_name = "N,..", value_parser = bucket)]
+    pub buckets: Vec<Bucket>,
+    /// Give each op a kernel of its own
+    #[arg(long)]
+    pub no_fuse: bool,
+}
+
+fn bucket(list: &str) -> Result<Bucket, std::num::ParseIntError> {
+    list.split(',')
+        .map(str::parse)
+        .collect::<Result<_, _>>()
+        .map(Bucket)
+}
+
+impl GraphArgs {
+    /// Opens MODEL, and gives the limits to build it for.
+    pub fn open(&self, weights: Option<&str>) -> Result<(Source, Limits)> {
+        let source = open(&self.model, weights)?;
+        let context = source.context_for(self.context)?;
+        let limits = Limits::new(context, self.sequences.unwrap_or(1));
+        if let Some(fixed) = source.limits() {
+            let same = self.sequences.is_none_or(|count| count == fixed.sequences);
+            anyhow::ensure!(
+                same && context == fixed.context,
+                "{}: its context and sequences are fixed; compile the original model for others",
+                self.model
+            );
+        }
+        Ok((source, limits))
+    }
+
+    /// How to lower `graph`, which is that of `source`.
+    pub fn options(&self, source: &Source, graph: &Graph, limits: &Limits) -> Options {
+        Options {
+            fuse: !self.no_fuse,
+            ..options(source.buckets(graph, limits, &self.buckets))
+        }
+    }
+}

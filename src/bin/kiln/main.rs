@@ -1,0 +1,69 @@
+//! `kiln`, the command line of tensorkiln. Each command is one file, with its `Args` and its `run`.
+
+mod arguments;
+mod cache;
+mod compile;
+mod devices;
+mod eval;
+mod inspect;
+mod lower;
+mod npy;
+mod terminal;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+const EXAMPLES: &str = "\
+MODEL is a GGUF file, a folder of safetensors, a Hugging Face name, a graph as text or a .kiln file.
+
+Examples:
+  kiln run HuggingFaceTB/SmolLM2-135M-Instruct -p \"What is the capital of France?\"
+  kiln inspect model.gguf --target h100
+  kiln compile model.gguf -o model.kiln --target h100 --target avx2
+  kiln eval graph.txt --input x=x.npy -o results
+
+`kiln COMMAND --help` has each command's options and examples.";
+
+/// Compiles tensor graphs and language models, and runs them on Vulkan GPUs and the CPU
+#[derive(Parser)]
+#[command(name = "kiln", version, long_version = tensorkiln::runtime::artifact::BUILD, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Eval(eval::Args),
+    Compile(compile::Args),
+    Lower(lower::Args),
+    Inspect(inspect::Args),
+    Devices(devices::Args),
+    Cache(cache::Args),
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    terminal::start_logging()?;
+    match command {
+        Command::Eval(args) => eval::run(args),
+        Command::Compile(args) => compile::run(args),
+        Command::Lower(args) => lower::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Devices(args) => devices::run(args),
+        Command::Cache(args) => cache::run(args),
+    }
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Cli::parse().command) else {
+        return ExitCode::SUCCESS;
+    };
+    // A reader such as `head` has all that it wants.
+    if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}

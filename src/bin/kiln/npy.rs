@@ -1,0 +1,201 @@
+//! Arrays in numpy's files.
+
+use std::fs::File;
+use std::io::{BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use anyhow::{Context, Result, bail, ensure};
+use half::{bf16, f16};
+use npyz::{Endianness, NpyHeader, TypeChar, WriterBuilder};
+use tensorkiln::Source;
+use tensorkiln::ir::{DType, Graph, Op};
+
+/// `NAME=FILE` on the command line.
+#[derive(Clone)]
+pub struct Named {
+    pub name: String,
+    pub path: PathBuf,
+}
+
+impl FromStr for Named {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (name, path) = text.split_once('=').ok_or("expected NAME=FILE.npy")?;
+        let (name, path) = (name.into(), path.into());
+        Ok(Named { name, path })
+    }
+}
+
+/// An array of any numeric type, byte order and axis order.
+pub struct Array {
+    pub shape: Vec<usize>,
+    kind: TypeChar,
+    /// The size of an element.
+    width: usize,
+    /// Little-endian and row-major.
+    bytes: Vec<u8>,
+}
+
+impl Array {
+    pub fn read(path: &Path) -> Result<Array> {
+        Array::parse(path).with_context(|| path.display().to_string())
+    }
+
+    fn parse(path: &Path) -> Result<Array> {
+        let mut file = BufReader::new(File::open(path)?);
+        let header = NpyHeader::from_reader(&mut file).context("this is not a .npy file")?;
+        let npyz::DType::Plain(ty) = header.dtype() else {
+            bail!("its elements are records, not numbers");
+        };
+        let (kind, width) = (ty.type_char(), ty.size_field() as usize);
+        match (kind, width) {
+            (TypeChar::Float, 2 | 4 | 8)
+            | (TypeChar::Bool | TypeChar::Int | TypeChar::Uint, 1 | 2 | 4 | 8) => {}
+            _ => bail!("its elements are `{ty}`, not real numbers"),
+        }
+        let shape = Vec::from_iter(header.shape().iter().map(|&length| length as usize));
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes)?;
+        let (found, expected) = (
+            bytes.len(),
+            shape.iter().fold(width, |n, &l| n.saturating_mul(l)),
+        );
+        ensure!(
+            found == expected,
+            "it has {found} bytes of data, and its shape needs {expected}"
+        );
+        if ty.endianness() == Endianness::Big {
+            bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
+        }
+        if header.order() == npyz::Order::Fortran {
+            let element = |index: usize| {
+                let step = |(rest, at), &length| (rest / length, at * length + rest % length);
+                let (_, at): (usize, usize) = shape.iter().rev().fold((index, 0), step);
+                &bytes[at * width..][..width]
+            };
+            bytes = (0..found / width).flat_map(element).copied().collect();
+        }
+        Ok(Array {
+            shape,
+            kind,
+            width,
+            bytes,
+        })
+    }
+
+    fn values(&self) -> impl Iterator<Item = f64> {
+        self.bytes.chunks_exact(self.width).map(|element| {
+            let bits = element
+                .iter()
+                .rev()
+                .fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            let unused = 64 - 8 * self.width;
+            match (self.kind, self.width) {
+                (TypeChar::Float, 2) => f16::from_bits(bits as u16).into(),
+                (TypeChar::Float, 4) => f32::from_bits(bits as u32).into(),
+                (TypeChar::Float, _) => f64::from_bits(bits),
+                (TypeChar::Int, _) => ((bits << unused) as i64 >> unused) as f64,
+                _ => bits as f64,
+            }
+        })
+    }
+
+    /// Its elements as `dtype`. Floats are rounded; an integer must fit exactly. A quantized type
+    /// takes the bytes of its blocks.
+    pub fn encode(&self, dtype: DType) -> Result<Vec<u8>> {
+        let values = self.values();
+        Ok(match dtype {
+            DType::F32 => values.flat_map(|v| (v as f32).to_le_bytes()).collect(),
+            DType::F16 => values
+                .flat_map(|v| f16::from_f64(v).to_le_bytes())
+                .collect(),
+            DType::BF16 => values
+                .flat_map(|v| bf16::from_f64(v).to_le_bytes())
+                .collect(),
+            DType::I32 => match self.values().find(|&v| f64::from(v as i32) != v) {
+                Some(value) => bail!("{value} is not a 32-bit integer"),
+                None => values.flat_map(|v| (v as i32).to_le_bytes()).collect(),
+            },
+            DType::Quantized(_) if self.width == 1 => self.bytes.clone(),
+            DType::Quantized(_) => bail!("{dtype} is given as the uint8 bytes of its blocks"),
+        })
+    }
+}
+
+/// Gives `source`, whose graph is `graph`, the weights in `files`.
+pub fn set_weights(source: &mut Source, graph: &Graph, files: &[Named]) -> Result<()> {
+    for Named { name, path } in files {
+        let weight = Op::Weight { name: name.clone() };
+        let node = graph.nodes.iter().find(|node| node.op == weight);
+        let ty = &node
+            .with_context(|| format!("the graph has no weight `{name}`"))?
+            .ty;
+        let array = Array::read(path)?;
+        let (spelled, shape) = (ty.spelled(&[]), &array.shape);
+        let fits = ty.dtype.block() > 1 || *shape == ty.bounds();
+        ensure!(
+            fits,
+            "the weight `{name}` is {spelled}, but {} is {shape:?}",
+            path.display()
+        );
+        let bytes = array
+            .encode(ty.dtype)
+            .with_context(|| path.display().to_string())?;
+        source.set_weight(name, bytes)?;
+    }
+    Ok(())
+}
+
+/// An array on its way to a file, which appears once it is whole.
+pub struct Writer {
+    path: PathBuf,
+    dtype: DType,
+    file: BufWriter<tempfile::NamedTempFile>,
+}
+
+impl Writer {
+    /// Starts `NAME.npy` in `folder`. numpy has no `bf16`, so that is widened to `f32`.
+    pub fn new(folder: &Path, name: &str, dtype: DType, shape: &[usize]) -> Result<Writer> {
+        let create = |path: &Path| File::create_new(path);
+        let file = std::fs::create_dir_all(folder)
+            .and_then(|()| tempfile::Builder::new().make_in(folder, create));
+        let mut file = BufWriter::new(file.with_context(|| folder.display().to_string())?);
+        let spelled = match dtype {
+            DType::I32 => "<i4",
+            DType::F16 => "<f2",
+            _ => "<f4",
+        };
+        npyz::WriteOptions::new_header_only()
+            .dtype(npyz::DType::Plain(spelled.parse()?))
+            .shape(&Vec::from_iter(shape.iter().map(|&length| length as u64)))
+            .writer(&mut file)
+            .write_header_only()?;
+        // A name is the graph's to choose, and must not lead out of the folder.
+        let name = name
+            .replace('%', "%25")
+            .replace('/', "%2F")
+            .replace('\\', "%5C");
+        let path = folder.join(format!("{name}.npy"));
+        Ok(Writer { path, dtype, file })
+    }
+
+    /// Adds elements.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let written = match self.dtype {
+            DType::BF16 => (bytes.as_chunks().0.iter())
+                .try_for_each(|&[low, high]| self.file.write_all(&[0, 0, low, high])),
+            _ => self.file.write_all(bytes),
+        };
+        written.with_context(|| self.path.display().to_string())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let file = self.file.into_inner().map_err(std::io::Error::from);
+        let named = file.and_then(|file| Ok(file.persist(&self.path)?));
+        named
+            .map(drop)
+            .with_context(|| self.path.display().to_string())
+    }
+}
