@@ -1,14 +1,22 @@
 //! `kiln`, the command line of tensorkiln. Each command is one file, with its `Args` and its `run`.
 
 mod arguments;
+mod bench;
 mod cache;
 mod compile;
 mod devices;
+mod embed;
 mod eval;
+mod input;
 mod inspect;
 mod lower;
 mod npy;
+mod perplexity;
+mod quantize;
+mod run;
 mod terminal;
+mod text;
+mod tokenize;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -36,6 +44,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Args),
+    Bench(bench::Args),
+    Tokenize(tokenize::Args),
+    Embed(embed::Args),
+    Quantize(quantize::Args),
+    Perplexity(perplexity::Args),
     Eval(eval::Args),
     Compile(compile::Args),
     Lower(lower::Args),
@@ -47,6 +61,12 @@ enum Command {
 fn run(command: Command) -> anyhow::Result<()> {
     terminal::start_logging()?;
     match command {
+        Command::Run(args) => run::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Tokenize(args) => tokenize::run(args),
+        Command::Embed(args) => embed::run(args),
+        Command::Quantize(args) => quantize::run(args),
+        Command::Perplexity(args) => perplexity::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Compile(args) => compile::run(args),
         Command::Lower(args) => lower::run(args),
