@@ -48,6 +48,7 @@ fn definition<'g>(op: &Op, operands: &[Tensor<'g>]) -> Option<Tensor<'g>> {
         Op::GeluTanh => x * (x * (x * x * 0.044715 + 1.0) * (2.0 * FRAC_2_PI.sqrt())).sigmoid(),
         Op::Rope { pairing } => rope(pairing, x, operands[1], operands[2]),
         Op::Attention(settings) => attention(settings, operands.try_into().ok()?),
+        Op::Derived(ref derived) => derived.define(operands).ok()?,
         _ => return None,
     })
 }
@@ -69,15 +70,9 @@ fn matmul<'g>(x: Tensor<'g>, w: Tensor<'g>) -> Tensor<'g> {
 
 fn softmax(x: Tensor<'_>) -> Tensor<'_> {
     // The two floors only act on a row that is masked entirely: any other sums to at least 1.
-    let top = x
-        .reduce(Reducer::Max)
-        .map(Function::Max, &[x.scalar(f32::MIN.into())]);
+    let top = x.reduce(Reducer::Max).at_least(f32::MIN.into());
     let weights = (x - top).exp();
-    weights
-        * (1.0
-            / weights
-                .reduce(Reducer::Sum)
-                .map(Function::Max, &[x.scalar(1.0)]))
+    weights * (1.0 / weights.reduce(Reducer::Sum).at_least(1.0))
 }
 
 fn argmax(x: Tensor<'_>) -> Tensor<'_> {
@@ -85,7 +80,9 @@ fn argmax(x: Tensor<'_>) -> Tensor<'_> {
     let first_of_largest = |values, indices| first_of_largest(values, indices, width.bound);
     let indices = x.builder().iota(width).cast(DType::F32);
     // A long row is searched in pieces first, so that many threads share it.
-    let pieces = (2..=256).rev().find(|&pieces| width.bound % pieces == 0);
+    let pieces = (2..=256)
+        .rev()
+        .find(|&pieces| width.bound.is_multiple_of(pieces));
     let first = match pieces.filter(|_| width.bound > 4096 && width.symbol.is_none()) {
         Some(pieces) => {
             let [x, indices] = [x, indices].map(|t| t.heads(width.bound / pieces));
@@ -158,8 +155,7 @@ fn attention<'g>(settings: Attention, operands: [Tensor<'g>; 6]) -> Tensor<'g> {
             .permute(&[0, 2, 1, 3])
     });
 
-    let at_most = |x: Tensor<'g>, limit: f64| x.map(Function::Min, &[x.scalar(limit)]);
-    let last = at_most(last, context as f64 - 1.0).map(Function::Max, &[last.scalar(0.0)]);
+    let last = last.at_most(context as f64 - 1.0).at_least(0.0);
     let age = last.reshape_last(0, &[1, 1, 1]) - last.builder().iota(context);
     let mut visible = age.scalar(0.0).map(Function::LessEqual, &[age]);
     if let Some(window) = settings.window {

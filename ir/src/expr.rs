@@ -181,25 +181,24 @@ impl Exprs {
         })
     }
 
-    /// Copies `root` from `other`, with the arguments that it loads renumbered by `slot`.
+    /// Every expression, whether a kernel's body reads it or not.
+    pub fn iter(&self) -> impl Iterator<Item = &Expr> {
+        self.0.iter()
+    }
+
+    /// Copies `root` from `other`. `add` puts each expression in, once its operands are here.
     pub fn import(
         &mut self,
         other: &Exprs,
         root: ExprId,
-        slot: &mut impl FnMut(Slot) -> Slot,
+        add: &mut impl FnMut(&mut Exprs, Expr) -> ExprId,
     ) -> ExprId {
         let mut copies: HashMap<ExprId, ExprId> = HashMap::new();
         for id in other.reachable([root]) {
             let mut expr = other[id].clone();
             match &mut expr {
-                Expr::Load {
-                    slot: loaded,
-                    index,
-                    ..
-                } => {
-                    (*loaded, *index) = (slot(*loaded), copies[index]);
-                }
-                Expr::Quotient(one, _)
+                Expr::Load { index: one, .. }
+                | Expr::Quotient(one, _)
                 | Expr::Remainder(one, _)
                 | Expr::Clamp { value: one, .. }
                 | Expr::Convert(_, one) => *one = copies[one],
@@ -207,7 +206,7 @@ impl Exprs {
                 Expr::Apply(_, operands) => operands.iter_mut().for_each(|o| *o = copies[o]),
                 _ => {}
             }
-            copies.insert(id, self.add(expr));
+            copies.insert(id, add(self, expr));
         }
         copies[&root]
     }

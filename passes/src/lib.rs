@@ -1,1 +1,155 @@
-//! Lowers a tensorkiln graph to a plan.
+//! Lowers a tensorkiln [`Graph`] to a [`Plan`]. No pass knows a model, or touches a device.
+//!
+//! | file | job |
+//! |---|---|
+//! | `simplify` | composite ops become primitives; repeated and dead nodes go |
+//! | `roots` | chooses the values that are stored; all others are computed where they are read |
+//! | `fuse`, `element` | a kernel for each root, with the expression of one element |
+//! | `merge` | joins kernels that can run side by side |
+//! | `select` | asks the backends how to run each distinct kernel |
+//! | `place` | gives each kernel a device |
+//! | `schedule` | adds transfers, and finds the barriers from the hazards |
+//! | `allocate` | gives scratch buffers their offsets, from live ranges |
+//! | `task`, `shape` | what the passes hand each other, and facts about shapes |
+#![forbid(unsafe_code)]
+
+mod allocate;
+mod element;
+mod fuse;
+mod merge;
+mod place;
+mod roots;
+mod schedule;
+mod select;
+mod shape;
+mod simplify;
+mod task;
+
+use std::collections::BTreeMap;
+
+use tensorkiln_ir::{Backend, Bucket, Device, Graph, GraphError, Op, Plan, Port, Target, Value};
+
+/// The backend of each of a target's devices.
+pub type Backends = BTreeMap<Device, Box<dyn Backend>>;
+
+/// How a graph is lowered.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Options {
+    /// A schedule is made for each. With none, there is one for the symbols' bounds.
+    pub buckets: Vec<Bucket>,
+    /// Without it, each primitive is a kernel of its own. That is for finding faults.
+    pub fuse: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options {
+            buckets: Vec::new(),
+            fuse: true,
+        }
+    }
+}
+
+/// Why a graph cannot be lowered.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LowerError {
+    /// The graph breaks a rule.
+    #[error(transparent)]
+    Graph(#[from] GraphError),
+    /// A bucket does not match the graph's symbols.
+    #[error("the bucket {0:?} needs a bound for each symbol, from 1 to the symbol's own")]
+    Bucket(Vec<usize>),
+    /// Every device refused a kernel.
+    #[error("no device can run a kernel: {0}")]
+    Refused(String),
+}
+
+/// Runs all passes.
+pub fn lower(
+    graph: &Graph,
+    target: &Target,
+    backends: &Backends,
+    options: &Options,
+) -> Result<Plan, LowerError> {
+    graph.verify()?;
+    let buckets = buckets(graph, options)?;
+    let graph = &simplify::simplify(graph)?;
+    let tasks_with = |home: &dyn Fn(Value) -> Device| {
+        let strides = fuse::cache_strides(graph, |state, role| {
+            backends[&home(state)].cache_order(role)
+        });
+        let tasks = fuse::fuse(graph, roots::choose(graph, options.fuse), &strides);
+        if options.fuse {
+            merge::merge(tasks)
+        } else {
+            tasks
+        }
+    };
+
+    // A cache's layout depends on its device, but placement does not depend on the layout.
+    let first = target.devices().next().unwrap_or(Device::Cpu);
+    let mut selector = select::Selector::new(backends, &buckets);
+    let mut tasks = tasks_with(&|_| first);
+    let placement = place::place(graph, &tasks, target, &mut selector);
+    if placement.states.values().any(|&device| device != first) {
+        tasks = tasks_with(&|state| placement.state(state));
+    }
+
+    let ports = |wanted: fn(&Op) -> bool| {
+        let nodes = graph.iter().filter(|(_, node)| wanted(&node.op));
+        let port = |(value, node): (Value, &tensorkiln_ir::Node)| Port {
+            name: node.op.name().unwrap_or_default().into(),
+            ty: node.ty.clone(),
+            device: placement.state(value),
+        };
+        nodes.map(port).collect()
+    };
+    let output = |(name, value): &(String, Value)| Port {
+        name: name.clone(),
+        ty: graph[*value].ty.clone(),
+        device: Device::Cpu,
+    };
+    let timeline = schedule::schedule(graph, &tasks, &placement, backends);
+    let choices = tasks
+        .iter()
+        .zip(&placement.tasks)
+        .map(|(task, &device)| selector.select(&task.kernel, device));
+    let choices = choices
+        .collect::<Result<Vec<_>, _>>()
+        .map_err(|refusal| LowerError::Refused(refusal.0))?;
+    let kernels = selector.finish();
+    let schedules = buckets.iter().enumerate().map(|(index, bucket)| {
+        allocate::allocate(&timeline, bucket, |task| {
+            (choices[task][index], &kernels[choices[task][index]].config)
+        })
+    });
+    Ok(Plan {
+        target: target.clone(),
+        symbols: graph.symbols.clone(),
+        inputs: ports(|op| matches!(op, Op::Input { .. })),
+        outputs: graph.outputs.iter().map(output).collect(),
+        states: ports(|op| matches!(op, Op::State { .. })),
+        schedules: schedules.collect(),
+        constants: timeline.constants,
+        kernels,
+        notes: placement.notes,
+    })
+}
+
+fn buckets(graph: &Graph, options: &Options) -> Result<Vec<Bucket>, LowerError> {
+    let bounds: Vec<usize> = graph.symbols.iter().map(|symbol| symbol.bound).collect();
+    for Bucket(bucket) in &options.buckets {
+        let within = bucket
+            .iter()
+            .zip(&bounds)
+            .all(|(length, &bound)| (1..=bound).contains(length));
+        if !within || bucket.len() != bounds.len() {
+            return Err(LowerError::Bucket(bucket.clone()));
+        }
+    }
+    Ok(if options.buckets.is_empty() {
+        vec![Bucket(bounds)]
+    } else {
+        options.buckets.clone()
+    })
+}

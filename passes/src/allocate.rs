@@ -1,0 +1,109 @@
+//! Finishes the schedule of one bucket: scratch buffers share memory unless they are live at once.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::ops::{Range, RangeInclusive};
+
+use tensorkiln_ir::{Bucket, Buffer, Config, Device, Extent, Home, Plan, Schedule, Step};
+
+use crate::schedule::{Action, Timeline};
+
+/// `selected` gives a task's entry of the plan's kernels, and its configuration.
+pub(crate) fn allocate<'c>(
+    timeline: &Timeline,
+    bucket: &Bucket,
+    selected: impl Fn(usize) -> (usize, &'c Config),
+) -> Schedule {
+    let mut buffers = timeline.buffers.clone();
+    let mut lives: HashMap<usize, RangeInclusive<usize>> = HashMap::new();
+    let mut steps = Vec::new();
+    for (level, actions) in timeline.levels.iter().enumerate() {
+        steps.extend((level > 0).then_some(Step::Barrier));
+        let mut counted = 0;
+        let mut live = |place: usize, until: usize| {
+            let life = lives.entry(place).or_insert(level..=until);
+            *life = *life.start()..=until.max(*life.end());
+        };
+        for action in actions {
+            steps.push(match *action {
+                Action::Transfer([from, to]) => {
+                    // The runtime may put off the download of an output until the end.
+                    let output = matches!(buffers[to].home, Home::Output(_));
+                    live(
+                        from,
+                        if output {
+                            timeline.levels.len() - 1
+                        } else {
+                            level
+                        },
+                    );
+                    live(to, level);
+                    Step::Transfer { from, to }
+                }
+                Action::Run(task, device, ref arguments) => {
+                    let (kernel, config) = selected(task);
+                    let mut private = |home, factor| {
+                        (factor > 0).then(|| {
+                            buffers.push(Buffer {
+                                device,
+                                home,
+                                bytes: Extent {
+                                    symbol: None,
+                                    factor,
+                                },
+                            });
+                            buffers.len() - 1
+                        })
+                    };
+                    let counter_bytes = size_of::<u32>() * config.counters;
+                    let workspace = private(Home::Scratch(0), config.workspace_bytes);
+                    let counters = private(Home::Counters(counted), counter_bytes);
+                    counted += counter_bytes.next_multiple_of(Plan::ALIGNMENT);
+                    arguments
+                        .iter()
+                        .chain(&workspace)
+                        .for_each(|&place| live(place, level));
+                    Step::Run {
+                        kernel,
+                        arguments: arguments.clone(),
+                        workspace,
+                        counters,
+                    }
+                }
+            });
+        }
+    }
+
+    // The largest go first, each into the lowest gap that is free for all its life.
+    let size = |buffer: &Buffer| buffer.bytes.bound(bucket).next_multiple_of(Plan::ALIGNMENT);
+    let mut scratch: Vec<usize> = (0..buffers.len())
+        .filter(|&place| buffers[place].home == Home::Scratch(0))
+        .collect();
+    scratch.sort_by_key(|&place| Reverse(size(&buffers[place])));
+    let mut taken: HashMap<(Device, usize), Vec<Range<usize>>> = HashMap::new();
+    for place in scratch {
+        let (device, size) = (buffers[place].device, size(&buffers[place]));
+        let life = lives[&place].clone().map(|level| (device, level));
+        let mut neighbours: Vec<&Range<usize>> = life
+            .clone()
+            .filter_map(|key| taken.get(&key))
+            .flatten()
+            .collect();
+        neighbours.sort_by_key(|range| range.start);
+        let past = |offset: usize, range: &&Range<usize>| {
+            if range.start < offset + size {
+                offset.max(range.end)
+            } else {
+                offset
+            }
+        };
+        let offset = neighbours.iter().fold(0, past);
+        life.for_each(|key| taken.entry(key).or_default().push(offset..offset + size));
+        buffers[place].home = Home::Scratch(offset);
+    }
+    Schedule {
+        bucket: bucket.clone(),
+        buffers,
+        steps,
+    }
+}

@@ -1,0 +1,200 @@
+//! Gives each task a device. Devices are filled in the target's order, so that a model which is
+//! split crosses each border once. A task that a device refuses goes to the next.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use petgraph::unionfind::UnionFind;
+use tensorkiln_ir::{Backend, Body, Device, Graph, Op, Plan, Recipe, Target, Value};
+
+use crate::select::Selector;
+use crate::task::{Operand, Task};
+
+pub(crate) struct Placement {
+    pub(crate) tasks: Vec<Device>,
+    pub(crate) states: HashMap<Value, Device>,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Placement {
+    /// Where a state lives. Inputs, and states that no task uses, are on the host.
+    pub(crate) fn state(&self, value: Value) -> Device {
+        self.states.get(&value).copied().unwrap_or(Device::Cpu)
+    }
+}
+
+pub(crate) fn constant_bytes(recipe: &Recipe, backend: &dyn Backend) -> usize {
+    match recipe {
+        Recipe::Literal(dtype, values) => dtype.bytes(values.len()),
+        Recipe::Decoded(_, ty) => ty.dtype.computed().bytes(ty.count()),
+        Recipe::Packed(matrix) => backend.packed_bytes(matrix),
+    }
+}
+
+pub(crate) fn place(
+    graph: &Graph,
+    tasks: &[Task],
+    target: &Target,
+    selector: &mut Selector<'_>,
+) -> Placement {
+    let mut placement = Placement {
+        tasks: vec![Device::Cpu; tasks.len()],
+        states: HashMap::new(),
+        notes: Vec::new(),
+    };
+    let mut waiting = units(graph, tasks);
+    for (index, gpu) in target.gpus.iter().enumerate() {
+        let device = Device::Vulkan(index);
+        let mut refusals = BTreeSet::new();
+        let mut needs = Vec::new();
+        for unit in &waiting {
+            let need = Need::of(
+                graph,
+                unit.iter().map(|&task| &tasks[task]),
+                device,
+                gpu.max_buffer,
+                selector,
+            );
+            needs.push(need.map_err(|reason| refusals.insert(reason)).ok());
+        }
+        placement.notes.extend(
+            refusals
+                .iter()
+                .map(|reason| format!("a kernel is not on {device}: {reason}")),
+        );
+
+        let scratch = needs
+            .iter()
+            .flatten()
+            .map(|need| need.scratch)
+            .max()
+            .unwrap_or(0);
+        let all: HashMap<_, _> = needs
+            .iter()
+            .flatten()
+            .flat_map(|need| need.kept.iter().copied())
+            .collect();
+        let total = scratch + all.values().sum::<usize>();
+        let (mut room, mut resident) = (gpu.memory.checked_sub(scratch), HashSet::new());
+        let mut needs = needs.into_iter();
+        waiting.retain(|unit| {
+            let Some(need) = needs.next().flatten() else {
+                return true;
+            };
+            // A lookup reads a few rows of a large table, so it is the first to leave.
+            if total > gpu.memory && matches!(tasks[unit[0]].kernel.body, Body::Lookup(_)) {
+                return true;
+            }
+            let new = need
+                .kept
+                .iter()
+                .filter(|&&(operand, _)| resident.insert(operand));
+            let bytes: usize = new.map(|&(_, bytes)| bytes).sum();
+            room = room.and_then(|room| room.checked_sub(bytes));
+            unit.iter()
+                .filter(|_| room.is_some())
+                .for_each(|&task| placement.tasks[task] = device);
+            room.is_none()
+        });
+        if total > gpu.memory {
+            let (total, memory, left) = (
+                total.div_ceil(1 << 20),
+                gpu.memory >> 20,
+                waiting.concat().len(),
+            );
+            let note = format!(
+                "{device} has {memory} MiB of the {total} MiB needed, so {left} of {} kernels run elsewhere",
+                tasks.len()
+            );
+            placement.notes.push(note);
+        }
+    }
+    for (task, &device) in tasks.iter().zip(&placement.tasks) {
+        placement
+            .states
+            .extend(states(graph, task).map(|state| (state, device)));
+    }
+    placement
+}
+
+fn states(graph: &Graph, task: &Task) -> impl Iterator<Item = Value> {
+    task.values()
+        .map(|(value, _)| value)
+        .filter(|&value| matches!(graph[value].op, Op::State { .. }))
+}
+
+/// The tasks in groups that share a device because they share a state.
+fn units(graph: &Graph, tasks: &[Task]) -> Vec<Vec<usize>> {
+    let mut sets = UnionFind::new(tasks.len());
+    let mut first_user = HashMap::new();
+    for (index, task) in tasks.iter().enumerate() {
+        for state in states(graph, task) {
+            sets.union(*first_user.entry(state).or_insert(index), index);
+        }
+    }
+    let mut units: indexmap::IndexMap<usize, Vec<usize>> = Default::default();
+    (0..tasks.len()).for_each(|task| units.entry(sets.find(task)).or_default().push(task));
+    units.into_values().collect()
+}
+
+/// The memory that some tasks take on a GPU.
+struct Need<'t> {
+    /// Constants and states, with their sizes.
+    kept: Vec<(&'t Operand, usize)>,
+    /// An estimate: what one task uses, and as much again for what is live across it.
+    scratch: usize,
+}
+
+impl<'t> Need<'t> {
+    fn of(
+        graph: &Graph,
+        tasks: impl Iterator<Item = &'t Task>,
+        device: Device,
+        max_buffer: usize,
+        selector: &mut Selector<'_>,
+    ) -> Result<Self, String> {
+        let mut need = Need {
+            kept: Vec::new(),
+            scratch: 0,
+        };
+        for task in tasks {
+            let fitted = selector
+                .fit(&task.kernel, device)
+                .map_err(|refusal| refusal.0)?;
+            let mut scratch = fitted
+                .iter()
+                .map(|selected| selected.config.workspace_bytes)
+                .max()
+                .unwrap_or(0);
+            for operand in &task.operands {
+                let (bytes, kept) = match operand {
+                    Operand::Constant(recipe) => {
+                        (constant_bytes(recipe, &*selector.backends[&device]), true)
+                    }
+                    &Operand::Value(value) => {
+                        (graph[value].ty.bytes(), graph.state_of(value).is_some())
+                    }
+                };
+                let bytes = bytes.next_multiple_of(Plan::ALIGNMENT);
+                if kept {
+                    need.kept.push((operand, bytes))
+                } else {
+                    scratch += bytes
+                }
+            }
+            need.scratch = need.scratch.max(2 * scratch);
+        }
+        let largest = need
+            .kept
+            .iter()
+            .map(|&(_, bytes)| bytes)
+            .fold(need.scratch, usize::max);
+        if largest > max_buffer {
+            return Err(format!(
+                "needs a buffer of {} KiB, and the largest has {} KiB",
+                largest >> 10,
+                max_buffer >> 10
+            ));
+        }
+        Ok(need)
+    }
+}

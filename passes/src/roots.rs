@@ -1,0 +1,241 @@
+//! Chooses the roots: the values that a kernel stores. Any other value is computed inside the
+//! kernel that reads it. `fuse` adds more where it finds that it must.
+
+use std::collections::BTreeSet;
+
+use tensorkiln_ir::{Function, Graph, Node, Op, Value};
+
+use crate::shape::{given, storage, viewed};
+use crate::simplify::is_matrix;
+
+/// The longest chain of ops in one kernel.
+const MAX_DEPTH: usize = 64;
+/// The most buffers that one expression reads, which leaves arguments for a matmul.
+const MAX_LEAVES: usize = 8;
+/// A value that is this many additions or products from the inputs is cheaper than a barrier.
+const CHEAP_OPS: usize = 2;
+
+pub(crate) struct Roots<'g> {
+    graph: &'g Graph,
+    marked: Vec<bool>,
+}
+
+impl Roots<'_> {
+    pub(crate) fn contains(&self, value: Value) -> bool {
+        self.marked[value.0]
+    }
+
+    /// Whether a kernel can load it.
+    pub(crate) fn stored(&self, value: Value) -> bool {
+        let value = storage(self.graph, value);
+        self.contains(value) || given(&self.graph[value])
+    }
+
+    /// Has `value` stored, and says whether that is new.
+    pub(crate) fn insert(&mut self, value: Value) -> bool {
+        let new = !self.stored(value);
+        self.marked[storage(self.graph, value).0] |= new;
+        new
+    }
+}
+
+pub(crate) fn is_lookup(graph: &Graph, node: &Node) -> bool {
+    node.op == Op::Gather && is_matrix(&graph[node.operands[0]])
+}
+
+pub(crate) fn choose(graph: &Graph, fuse: bool) -> Roots<'_> {
+    let mut roots = Roots {
+        graph,
+        marked: vec![false; graph.nodes.len()],
+    };
+    let mut users = vec![Vec::new(); graph.nodes.len()];
+    for (value, node) in graph.iter() {
+        node.operands
+            .iter()
+            .for_each(|operand| users[operand.0].push(value));
+    }
+    let cheap = cheap(graph);
+    required(&mut roots, &users, &cheap);
+    if fuse {
+        shared(&mut roots, &users, &cheap);
+        cuts(&mut roots, &users);
+        shared(&mut roots, &users, &cheap);
+    } else {
+        for (value, node) in graph.iter() {
+            if !node.op.is_view() && !node.operands.is_empty() {
+                roots.insert(value);
+            }
+        }
+    }
+    roots
+}
+
+/// Which values are so cheap that each reader computes them for itself.
+fn cheap(graph: &Graph) -> Vec<bool> {
+    let mut ops: Vec<usize> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let own = match node.op {
+            Op::Cast | Op::Map(Function::Add | Function::Sub | Function::Mul) => 1,
+            _ if node.op.is_view() || node.operands.is_empty() => 0,
+            _ => usize::MAX,
+        };
+        ops.push(
+            node.operands
+                .iter()
+                .fold(own, |total, operand| total.saturating_add(ops[operand.0])),
+        );
+    }
+    ops.into_iter().map(|count| count <= CHEAP_OPS).collect()
+}
+
+/// Results, anchors and their buffers, and values that a reader would compute many times.
+fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
+    let graph = roots.graph;
+    let replaces = |version: Value| {
+        let scatters =
+            |user: &Value| graph[*user].op == Op::Scatter && graph[*user].operands[0] == version;
+        matches!(graph[version].op, Op::State { .. } | Op::Scatter)
+            && users[version.0].iter().any(scatters)
+    };
+    let mut needed: Vec<Value> = graph.outputs.iter().map(|&(_, value)| value).collect();
+    for (value, node) in graph.iter() {
+        match (&node.op, &node.operands[..]) {
+            (Op::Attention(_), &[queries, _, _, table, sequences, last]) => {
+                needed.extend([value, queries, table, sequences, last]);
+            }
+            (Op::Gather, &[_, indices]) if is_lookup(graph, node) => {
+                needed.extend([value, indices])
+            }
+            (Op::Scatter, _) => needed.push(value),
+            // Repeats along a row cost nothing, since backends compute them once for the row.
+            (Op::Broadcast, &[operand]) => {
+                let source = viewed(graph, operand);
+                let by_column = graph[operand]
+                    .ty
+                    .shape
+                    .last()
+                    .is_some_and(|dim| dim.bound > 1);
+                let repeats = node.ty.count() > graph[operand].ty.count();
+                needed.extend((by_column && repeats && !cheap[source.0]).then_some(source));
+            }
+            (op, _) if op.is_view() => {}
+            // Fusing would move this read past the scatter that replaces what it reads.
+            (_, operands)
+                if operands
+                    .iter()
+                    .any(|&operand| replaces(viewed(graph, operand))) =>
+            {
+                needed.push(value)
+            }
+            _ => {}
+        }
+    }
+    for value in needed {
+        roots.insert(value);
+    }
+}
+
+/// The kernel that computes a value.
+#[derive(Clone, Copy, PartialEq)]
+enum Group {
+    Root(Value),
+    /// The prologue of all matmuls of this input, which `merge` joins.
+    Prologue(Value),
+    Several,
+}
+
+/// Values that more than one kernel reads.
+fn shared(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
+    let graph = roots.graph;
+    let mut groups: Vec<Option<Group>> = vec![None; graph.nodes.len()];
+    for (value, node) in graph.iter().rev() {
+        // The slices of a fused projection each take their own rows of its weights.
+        let sliced = || {
+            let slice = |user: &Value| matches!(graph[*user].op, Op::Slice { axis, .. } if axis + 1 == node.ty.shape.len());
+            let taken: usize = users[value.0]
+                .iter()
+                .map(|&user| graph[user].ty.count())
+                .sum();
+            node.op == Op::MatMul && users[value.0].iter().all(slice) && taken <= node.ty.count()
+        };
+        if groups[value.0] == Some(Group::Several)
+            && !(node.op.is_view() || cheap[value.0] || sliced())
+        {
+            roots.insert(value);
+        }
+        let group = match node.op {
+            Op::MatMul => Some(Group::Prologue(node.operands[0])),
+            _ if roots.contains(value) => Some(Group::Root(value)),
+            _ => groups[value.0],
+        };
+        for operand in &node.operands {
+            let known = &mut groups[operand.0];
+            *known = if known.is_none() || *known == group {
+                group
+            } else {
+                Some(Group::Several)
+            };
+        }
+    }
+}
+
+/// What a kernel takes in by computing a value.
+#[derive(Clone, Default)]
+struct Reach {
+    depth: usize,
+    leaves: BTreeSet<Value>,
+    matmul: bool,
+    reduction: bool,
+}
+
+/// Ends an epilogue where it cannot go on, and an expression where it grows too large.
+fn cuts(roots: &mut Roots<'_>, users: &[Vec<Value>]) {
+    let graph = roots.graph;
+    // Whether a value goes into a reduction of the kernel that computes it.
+    let mut reduced = vec![false; graph.nodes.len()];
+    let mut reduces = reduced.clone();
+    for (value, node) in graph.iter().rev() {
+        reduced[value.0] = users[value.0].iter().any(|user| reduces[user.0]);
+        let passes = reduced[value.0] && node.op != Op::MatMul && !roots.contains(value);
+        reduces[value.0] = passes || matches!(node.op, Op::Reduce { .. });
+    }
+
+    let mut reaches: Vec<Reach> = Vec::with_capacity(graph.nodes.len());
+    for (value, node) in graph.iter() {
+        let mut reach = Reach {
+            reduction: matches!(node.op, Op::Reduce { .. }),
+            ..Reach::default()
+        };
+        for &operand in &node.operands {
+            let below = &reaches[operand.0];
+            let epilogue = below.matmul && !below.reduction;
+            let large =
+                below.depth >= MAX_DEPTH || reach.leaves.union(&below.leaves).count() >= MAX_LEAVES;
+            let forks = reduced[operand.0] && users[operand.0].iter().any(|user| !reduces[user.0]);
+            // Joined results of reductions are a stage of a longer one.
+            let stage = matches!(graph[operand].op, Op::Concat { .. })
+                && below.reduction
+                && reduced[operand.0];
+            if stage || (large && below.depth > 1) || (epilogue && (forks || node.op == Op::MatMul))
+            {
+                roots.insert(operand);
+            }
+            if roots.stored(operand) {
+                reach.leaves.insert(storage(graph, operand));
+                continue;
+            }
+            reach.leaves.extend(&below.leaves);
+            reach.depth = reach.depth.max(below.depth + 1);
+            reach.matmul |= below.matmul;
+            reach.reduction |= below.reduction;
+        }
+        if node.op == Op::MatMul {
+            reach = Reach {
+                matmul: true,
+                ..Reach::default()
+            };
+        }
+        debug_assert_eq!(reaches.len(), value.0);
+        reaches.push(reach);
+    }
+}

@@ -1,0 +1,121 @@
+//! Leaves only primitives and anchors, each once, and only those that matter.
+
+use std::collections::{HashMap, HashSet};
+
+use tensorkiln_ir::{DType, Graph, GraphError, Node, Op, Type, Value, expand};
+
+use crate::shape::{given, storage, viewed};
+
+pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
+    let attentions = graph
+        .nodes
+        .iter()
+        .filter(|node| matches!(node.op, Op::Attention(_)));
+    let caches = |operand| -> HashSet<&str> {
+        attentions
+            .clone()
+            .filter_map(|node| cache(graph, node.operands[operand]))
+            .collect()
+    };
+    let (keys, values) = (caches(1), caches(2));
+    let expanded = expand(graph, |graph, node| match node.op {
+        Op::MatMul => is_matrix(&graph[node.operands[1]]),
+        // Keys and values are laid out differently, so no state can be both.
+        Op::Attention(_) => {
+            cache(graph, node.operands[1]).is_some_and(|name| !values.contains(name))
+                && cache(graph, node.operands[2]).is_some_and(|name| !keys.contains(name))
+        }
+        _ => false,
+    })?;
+    let simple = rebuild(&expanded);
+    debug_assert_eq!(simple.verify(), Ok(()));
+    Ok(simple)
+}
+
+/// Whether a backend can pack it.
+pub(crate) fn is_matrix(node: &Node) -> bool {
+    matches!(node.op, Op::Weight { .. }) && node.ty.shape.len() == 2 && node.ty.dtype != DType::I32
+}
+
+/// The name of the `f16` state that `value` is a version of.
+fn cache(graph: &Graph, value: Value) -> Option<&str> {
+    let state = &graph[graph.state_of(value)?];
+    state.op.name().filter(|_| state.ty.dtype == DType::F16)
+}
+
+fn live(graph: &Graph) -> Vec<bool> {
+    let mut live = vec![false; graph.nodes.len()];
+    graph
+        .outputs
+        .iter()
+        .for_each(|(_, value)| live[value.0] = true);
+    for (value, node) in graph.iter().rev() {
+        live[value.0] |= matches!(node.op, Op::Input { .. } | Op::State { .. } | Op::Scatter);
+        if live[value.0] {
+            node.operands
+                .iter()
+                .for_each(|operand| live[operand.0] = true);
+        }
+    }
+    live
+}
+
+/// Drops dead and repeated nodes, and adds a copy wherever a kernel needs memory of its own.
+fn rebuild(old: &Graph) -> Graph {
+    let mut new = Graph {
+        symbols: old.symbols.clone(),
+        ..Graph::default()
+    };
+    let mut renamed = vec![Value(0); old.nodes.len()];
+    let mut known: HashMap<Node, Value> = HashMap::new();
+    let live = live(old);
+    for (value, node) in old.iter().filter(|(value, _)| live[value.0]) {
+        let mut node = node.clone();
+        for (position, operand) in node.operands.iter_mut().enumerate() {
+            *operand = renamed[operand.0];
+            let copied = match node.op {
+                Op::Scatter => position > 0 && new.state_of(viewed(&new, *operand)).is_some(),
+                Op::Attention(_) => position == 0 && new[*operand].ty.dtype != DType::F32,
+                _ => false,
+            };
+            if copied {
+                let dtype = new[*operand].ty.dtype.computed();
+                *operand = copy(&mut new, *operand, dtype);
+            }
+        }
+        renamed[value.0] = *known
+            .entry(node)
+            .or_insert_with_key(|node| push(&mut new, node.clone()));
+    }
+    let mut taken = HashSet::new();
+    for (name, value) in &old.outputs {
+        let mut value = renamed[value.0];
+        let stored = storage(&new, value);
+        if given(&new[stored]) || new[stored].op == Op::Scatter || !taken.insert(stored) {
+            let dtype = new[value].ty.dtype;
+            value = copy(&mut new, value, dtype);
+        }
+        new.outputs.push((name.clone(), value));
+    }
+    new
+}
+
+fn copy(graph: &mut Graph, value: Value, dtype: DType) -> Value {
+    let ty = Type {
+        dtype,
+        shape: graph[value].ty.shape.clone(),
+    };
+    push(
+        graph,
+        Node {
+            op: Op::Cast,
+            operands: vec![value],
+            ty,
+        },
+    )
+}
+
+fn push(graph: &mut Graph, node: Node) -> Value {
+    graph.nodes.push(node);
+    Value(graph.nodes.len() - 1)
+}
