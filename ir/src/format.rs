@@ -1,9 +1,14 @@
-//! Quantized weight formats. Adding one is a row in `FORMATS` and its `unpack` function.
+//! Quantized weight formats: what kernels know of them. The formats themselves are in `table`.
+
+mod grid;
+mod table;
 
 use std::fmt;
 
 use half::f16;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use table::{Description, FORMATS};
 
 /// The integer that a code stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -70,98 +75,6 @@ impl Default for Block {
             minimum_factor: f16::ZERO,
         }
     }
-}
-
-struct Description {
-    name: &'static str,
-    gguf_id: u32,
-    block_bytes: usize,
-    coding: Coding,
-    unpack: fn(&[u8], &mut Block),
-}
-
-const fn coding(bits: usize, offset: u8, group: usize, block: usize, minimums: bool) -> Coding {
-    Coding {
-        bits,
-        levels: Levels::Offset(offset),
-        group,
-        block,
-        minimums,
-    }
-}
-
-const fn row(
-    name: &'static str,
-    gguf_id: u32,
-    block_bytes: usize,
-    coding: Coding,
-    unpack: fn(&[u8], &mut Block),
-) -> Description {
-    Description {
-        name,
-        gguf_id,
-        block_bytes,
-        coding,
-        unpack,
-    }
-}
-
-const FORMATS: &[Description] = &[
-    row("q4_0", 2, 18, coding(4, 8, 32, 32, false), q4_0),
-    row("q8_0", 8, 34, coding(8, 128, 32, 32, false), q8_0),
-    row("q4_k", 12, 144, coding(4, 0, 32, 256, true), q4_k),
-    row("q6_k", 14, 210, coding(6, 32, 16, 256, false), q6_k),
-];
-
-fn half_at(bytes: &[u8], at: usize) -> f16 {
-    f16::from_le_bytes([bytes[at], bytes[at + 1]])
-}
-
-/// Reads fields of `WIDTH` bits into bits `shift..` of the codes. GGML stores them in runs of `RUN`
-/// bytes, whose lowest fields are the first `RUN` codes, the next fields the next, and so on.
-fn fields<const WIDTH: usize, const RUN: usize>(bytes: &[u8], shift: usize, codes: &mut [u8]) {
-    let runs = bytes.as_chunks::<RUN>().0.iter();
-    for (run, codes) in runs.zip(codes.chunks_exact_mut(RUN * 8 / WIDTH)) {
-        for (field, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
-            for (code, byte) in codes.iter_mut().zip(run) {
-                let bits = (byte >> (field * WIDTH)) & ((1 << WIDTH) - 1);
-                *code = (*code & ((1 << shift) - 1)) | (bits << shift);
-            }
-        }
-    }
-}
-
-fn q4_0(bytes: &[u8], block: &mut Block) {
-    block.factor = half_at(bytes, 0);
-    fields::<4, 16>(&bytes[2..18], 0, &mut block.codes);
-}
-
-fn q8_0(bytes: &[u8], block: &mut Block) {
-    block.factor = half_at(bytes, 0);
-    for (code, byte) in block.codes.iter_mut().zip(&bytes[2..34]) {
-        *code = byte ^ 0x80;
-    }
-}
-
-fn q4_k(bytes: &[u8], block: &mut Block) {
-    (block.factor, block.minimum_factor) = (half_at(bytes, 0), half_at(bytes, 2));
-    for i in 0..4 {
-        let (scale, minimum, rest) = (bytes[4 + i], bytes[8 + i], bytes[12 + i]);
-        block.scales[i] = (scale & 63) as i8;
-        block.minimums[i] = minimum & 63;
-        block.scales[i + 4] = ((rest & 15) | (scale >> 6 << 4)) as i8;
-        block.minimums[i + 4] = (rest >> 4) | (minimum >> 6 << 4);
-    }
-    fields::<4, 32>(&bytes[16..144], 0, &mut block.codes);
-}
-
-fn q6_k(bytes: &[u8], block: &mut Block) {
-    fields::<4, 64>(&bytes[..128], 0, &mut block.codes);
-    fields::<2, 32>(&bytes[128..192], 4, &mut block.codes);
-    block
-        .scales
-        .copy_from_slice(bytemuck::cast_slice(&bytes[192..208]));
-    block.factor = half_at(bytes, 208);
 }
 
 /// One of GGML's block formats, such as Q4_K.

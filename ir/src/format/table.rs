@@ -1,0 +1,217 @@
+//! The table of formats. Adding one is a row in `FORMATS` and its `unpack` function.
+
+use half::f16;
+
+use super::{Block, Coding, Levels, grid};
+
+pub(super) struct Description {
+    pub name: &'static str,
+    pub gguf_id: u32,
+    pub block_bytes: usize,
+    pub coding: Coding,
+    pub unpack: fn(&[u8], &mut Block),
+}
+
+const fn coding(bits: usize, offset: u8, group: usize, block: usize, minimums: bool) -> Coding {
+    Coding {
+        bits,
+        levels: Levels::Offset(offset),
+        group,
+        block,
+        minimums,
+    }
+}
+
+const fn row(
+    name: &'static str,
+    gguf_id: u32,
+    block_bytes: usize,
+    coding: Coding,
+    unpack: fn(&[u8], &mut Block),
+) -> Description {
+    Description {
+        name,
+        gguf_id,
+        block_bytes,
+        coding,
+        unpack,
+    }
+}
+
+const fn table(levels: [i8; 16], block: usize) -> Coding {
+    Coding {
+        levels: Levels::Table(levels),
+        ..coding(4, 0, 32, block, false)
+    }
+}
+
+const NONLINEAR: [i8; 16] = [
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+];
+/// Twice the values of the E2M1 floats.
+const E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+const ODD: [i8; 16] = [1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15];
+
+pub(super) const FORMATS: &[Description] = &[
+    row("q4_0", 2, 18, coding(4, 8, 32, 32, false), q4_0),
+    row("q4_1", 3, 20, coding(4, 0, 32, 32, true), q4_1),
+    row("q5_0", 6, 22, coding(5, 16, 32, 32, false), q5_0),
+    row("q5_1", 7, 24, coding(5, 0, 32, 32, true), q5_1),
+    row("q8_0", 8, 34, coding(8, 128, 32, 32, false), q8_0),
+    row("q2_k", 10, 84, coding(2, 0, 16, 256, true), q2_k),
+    row("q3_k", 11, 110, coding(3, 4, 16, 256, false), q3_k),
+    row("q4_k", 12, 144, coding(4, 0, 32, 256, true), q4_k),
+    row("q5_k", 13, 176, coding(5, 0, 32, 256, true), q5_k),
+    row("q6_k", 14, 210, coding(6, 32, 16, 256, false), q6_k),
+    row("iq4_nl", 20, 18, table(NONLINEAR, 32), q4_0),
+    row("iq3_s", 21, 110, table(ODD, 256), iq3_s),
+    row("iq4_xs", 23, 136, table(NONLINEAR, 256), iq4_xs),
+    row("tq1_0", 34, 54, coding(2, 1, 32, 256, false), tq1_0),
+    row("tq2_0", 35, 66, coding(2, 1, 32, 256, false), tq2_0),
+    row("mxfp4", 39, 17, table(E2M1, 32), mxfp4),
+];
+
+fn half_at(bytes: &[u8], at: usize) -> f16 {
+    f16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
+/// Reads fields of `WIDTH` bits into bits `shift..` of the codes. GGML stores them in runs of `RUN`
+/// bytes, whose lowest fields are the first `RUN` codes, the next fields the next, and so on.
+fn fields<const WIDTH: usize, const RUN: usize>(bytes: &[u8], shift: usize, codes: &mut [u8]) {
+    let runs = bytes.as_chunks::<RUN>().0.iter();
+    for (run, codes) in runs.zip(codes.chunks_exact_mut(RUN * 8 / WIDTH)) {
+        for (field, codes) in codes.as_chunks_mut::<RUN>().0.iter_mut().enumerate() {
+            for (code, byte) in codes.iter_mut().zip(run) {
+                let bits = (byte >> (field * WIDTH)) & ((1 << WIDTH) - 1);
+                *code = (*code & ((1 << shift) - 1)) | (bits << shift);
+            }
+        }
+    }
+}
+
+fn q4_0(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    fields::<4, 16>(&bytes[2..18], 0, &mut block.codes);
+}
+
+fn q4_1(bytes: &[u8], block: &mut Block) {
+    (block.factor, block.minimum_factor) = (half_at(bytes, 0), -half_at(bytes, 2));
+    fields::<4, 16>(&bytes[4..20], 0, &mut block.codes);
+}
+
+fn q5_0(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    fields::<4, 16>(&bytes[6..22], 0, &mut block.codes);
+    fields::<1, 1>(&bytes[2..6], 4, &mut block.codes);
+}
+
+fn q5_1(bytes: &[u8], block: &mut Block) {
+    (block.factor, block.minimum_factor) = (half_at(bytes, 0), -half_at(bytes, 2));
+    fields::<4, 16>(&bytes[8..24], 0, &mut block.codes);
+    fields::<1, 1>(&bytes[4..8], 4, &mut block.codes);
+}
+
+fn q8_0(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    for (code, byte) in block.codes.iter_mut().zip(&bytes[2..34]) {
+        *code = byte ^ 0x80;
+    }
+}
+
+fn q2_k(bytes: &[u8], block: &mut Block) {
+    for (group, byte) in bytes[..16].iter().enumerate() {
+        (block.scales[group], block.minimums[group]) = ((byte & 15) as i8, byte >> 4);
+    }
+    fields::<2, 32>(&bytes[16..80], 0, &mut block.codes);
+    (block.factor, block.minimum_factor) = (half_at(bytes, 80), half_at(bytes, 82));
+}
+
+/// Scales of six bits less 32, whose low four bits and high two lie in runs of these lengths.
+fn split_scales<const LOW: usize, const HIGH: usize>(low: &[u8], high: &[u8]) -> [i8; 16] {
+    let mut scales = [0; 16];
+    fields::<4, LOW>(low, 0, &mut scales);
+    fields::<2, HIGH>(high, 4, &mut scales);
+    scales.map(|scale| scale as i8 - 32)
+}
+
+fn q3_k(bytes: &[u8], block: &mut Block) {
+    fields::<2, 32>(&bytes[32..96], 0, &mut block.codes);
+    fields::<1, 32>(&bytes[..32], 2, &mut block.codes);
+    block.scales = split_scales::<8, 4>(&bytes[96..104], &bytes[104..108]);
+    block.factor = half_at(bytes, 108);
+}
+
+/// The 16 bytes that Q4_K and Q5_K begin with.
+fn scales_and_minimums(bytes: &[u8], block: &mut Block) {
+    (block.factor, block.minimum_factor) = (half_at(bytes, 0), half_at(bytes, 2));
+    for i in 0..4 {
+        let (scale, minimum, rest) = (bytes[4 + i], bytes[8 + i], bytes[12 + i]);
+        block.scales[i] = (scale & 63) as i8;
+        block.minimums[i] = minimum & 63;
+        block.scales[i + 4] = ((rest & 15) | (scale >> 6 << 4)) as i8;
+        block.minimums[i + 4] = (rest >> 4) | (minimum >> 6 << 4);
+    }
+}
+
+fn q4_k(bytes: &[u8], block: &mut Block) {
+    scales_and_minimums(bytes, block);
+    fields::<4, 32>(&bytes[16..144], 0, &mut block.codes);
+}
+
+fn q5_k(bytes: &[u8], block: &mut Block) {
+    scales_and_minimums(bytes, block);
+    fields::<4, 32>(&bytes[48..176], 0, &mut block.codes);
+    fields::<1, 32>(&bytes[16..48], 4, &mut block.codes);
+}
+
+fn q6_k(bytes: &[u8], block: &mut Block) {
+    fields::<4, 64>(&bytes[..128], 0, &mut block.codes);
+    fields::<2, 32>(&bytes[128..192], 4, &mut block.codes);
+    block
+        .scales
+        .copy_from_slice(bytemuck::cast_slice(&bytes[192..208]));
+    block.factor = half_at(bytes, 208);
+}
+
+fn iq3_s(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    for (entry, codes) in block.codes.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+        let high = (bytes[66 + entry / 8] >> (entry % 8)) & 1;
+        let digits = grid::IQ3_S[usize::from(u16::from_le_bytes([bytes[2 + entry], high]))];
+        *codes = [0, 3, 6, 9].map(|shift| (digits >> shift) as u8 & 7);
+    }
+    fields::<1, 1>(&bytes[74..106], 3, &mut block.codes);
+    let mut scales = [0; 16];
+    fields::<4, 1>(&bytes[106..110], 0, &mut scales);
+    block.scales = scales.map(|scale| 2 * scale as i8 + 1);
+}
+
+fn iq4_xs(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    block.scales = split_scales::<1, 1>(&bytes[4..8], &bytes[2..4]);
+    fields::<4, 16>(&bytes[8..136], 0, &mut block.codes);
+}
+
+/// A byte is a fraction of 256, whose digits in base 3 are codes, in runs as for [`fields`].
+fn tq1_0(bytes: &[u8], block: &mut Block) {
+    let mut codes = block.codes.iter_mut();
+    for (run, digits) in [(&bytes[..32], 5), (&bytes[32..48], 5), (&bytes[48..52], 4)] {
+        for power in &[1, 3, 9, 27, 81][..digits] {
+            for (byte, code) in run.iter().zip(&mut codes) {
+                *code = ((u16::from(byte.wrapping_mul(*power)) * 3) >> 8) as u8;
+            }
+        }
+    }
+    block.factor = half_at(bytes, 52);
+}
+
+fn tq2_0(bytes: &[u8], block: &mut Block) {
+    fields::<2, 32>(&bytes[..64], 0, &mut block.codes);
+    block.factor = half_at(bytes, 64);
+}
+
+/// The factor is a power of two, which is exact from 2^-24 to 2^15. A smaller one becomes 0.
+fn mxfp4(bytes: &[u8], block: &mut Block) {
+    block.factor = f16::from_f32(f32::from_bits(u32::from(bytes[0]) << 23) / 2.0);
+    fields::<4, 16>(&bytes[1..17], 0, &mut block.codes);
+}
