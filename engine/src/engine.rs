@@ -91,9 +91,14 @@ impl Engine {
         *self.metrics.borrow()
     }
 
+    /// Refuses a request that is too long or makes no sense.
+    pub fn check(&self, request: &Request) -> Result<()> {
+        request.check(self.context, self.vocabulary)
+    }
+
     /// Checks `request`, and puts it in the queue.
     pub fn submit(&self, request: Request) -> Result<Reply> {
-        request.check(self.context, self.vocabulary)?;
+        self.check(&request)?;
         let matcher = request.grammar.as_ref().map(|grammar| {
             let factory = || grammar::factory(&self.tokenizer, self.vocabulary);
             grammar.matcher(

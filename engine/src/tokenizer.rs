@@ -135,7 +135,8 @@ impl Tokenizer {
         self.spelling != Spelling::ByteLevel
     }
 
-    pub(crate) fn text(&self, id: u32) -> String {
+    /// A token's bytes as text, with U+FFFD for part of a character.
+    pub fn text(&self, id: u32) -> String {
         String::from_utf8_lossy(&self.bytes(id)).into()
     }
 }

@@ -14,6 +14,8 @@ mod npy;
 mod perplexity;
 mod quantize;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod terminal;
 mod text;
 mod tokenize;
@@ -45,6 +47,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    #[cfg(feature = "serve")]
+    Serve(serve::Args),
     Bench(bench::Args),
     Tokenize(tokenize::Args),
     Embed(embed::Args),
@@ -62,6 +66,8 @@ fn run(command: Command) -> anyhow::Result<()> {
     terminal::start_logging()?;
     match command {
         Command::Run(args) => run::run(args),
+        #[cfg(feature = "serve")]
+        Command::Serve(args) => serve::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Embed(args) => embed::run(args),

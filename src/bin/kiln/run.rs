@@ -8,7 +8,7 @@ use tensorkiln::engine::{Chat, Engine, Error, Reason, Request, Tokenizer};
 use tensorkiln::ir::language::{Limits, Sampling};
 
 use crate::arguments::{DeviceArgs, count};
-use crate::text;
+use crate::{input, text};
 
 const EXAMPLES: &str = "\
 Sampling follows the advice in the model's files. Without any, it is
@@ -74,7 +74,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let prompt = args.prompt()?;
+    let file = args.file.as_deref().map(|file| input::text(Some(file)));
+    let prompt = file.transpose()?.or(args.prompt.clone());
     let source = args.device.open(&args.model)?;
     let context = args.device.context(&source)?;
     let mut chat = Chat::default();
@@ -100,16 +101,6 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
-    fn prompt(&self) -> Result<Option<String>> {
-        let Some(path) = &self.file else {
-            return Ok(self.prompt.clone());
-        };
-        let text = std::fs::read_to_string(path).with_context(|| path.display().to_string())?;
-        Ok(Some(
-            text.trim_start_matches('\u{feff}').replace("\r\n", "\n"),
-        ))
-    }
-
     fn converse(&self, chat: &mut Chat, engine: &Engine) -> Result<()> {
         let interactive = io::stdin().is_terminal();
         let mut lines = io::stdin().lines();
