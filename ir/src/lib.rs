@@ -5,25 +5,31 @@
 //! |---|---|
 //! | `types`, `format` | element types, shapes, and the quantized weight formats |
 //! | `op`, `infer`, `expand` | the ops, their typing rules, and composite ops as primitives |
+//! | `derived`, `image` | ops that are nothing but their definitions, such as pooling and top-k |
 //! | `graph`, `builder`, `text` | the graph and its verifier, building one, its text form |
 //! | `interpret` | the f64 interpreter that every backend is tested against |
 //! | `expr`, `kernel` | what one dispatch computes |
-//! | `target`, `backend` | what a machine can do, and how passes ask a backend |
+//! | `target`, `gpus`, `backend` | what a machine can do, the built-in GPUs, and how passes ask a backend |
 //! | `plan`, `program` | the lowered and the compiled graph |
 //! | [`language`] | the inputs and outputs that all language models share |
+//! | [`panels`] | the CPU backend's memory layouts |
 #![forbid(unsafe_code)]
 
 mod backend;
 mod builder;
+mod derived;
 mod expand;
 mod expr;
 mod format;
+mod gpus;
 mod graph;
+mod image;
 mod infer;
 mod interpret;
 mod kernel;
 pub mod language;
 mod op;
+pub mod panels;
 mod plan;
 mod program;
 mod target;
@@ -32,10 +38,12 @@ mod types;
 
 pub use backend::{Backend, CacheRole, Config, Refusal, Tier, Tile};
 pub use builder::{Builder, Tensor};
+pub use derived::{Activation, Derived};
 pub use expand::expand;
 pub use expr::{COLUMN, Expr, ExprId, Exprs, ROW};
 pub use format::{Block, Coding, Format, Levels};
 pub use graph::{Graph, GraphError, Node, Value, WeightError, Weights};
+pub use image::{Interpolation, Window};
 pub use interpret::{Array, Interpreter, evaluate};
 pub use kernel::{
     Argument, AttentionKernel, Body, Cache, Extent, Kernel, Layout, Lookup, MatMul, Nest, Part,

@@ -1,35 +1,54 @@
-//! Runs kernels on the host.
+//! Runs kernels on the host: generated code, around microkernels for matmul and attention.
+//!
+//! Every sum has one order, fixed by the kernel's shape. So a result has the same bits at any
+//! thread count, and a row has the same bits in any batch.
+//!
+//! | file | job |
+//! |---|---|
+//! | `features`, `threads` | what the processor can do, and who does the work |
+//! | `vector` | 16 lanes on each instruction set |
+//! | `stream` | prefetching |
+//! | `matmul` | stages the input, and cuts a product into pieces |
+//! | `codes`, `floats`, `amx` | one piece: of quantized weights, of floats, of either in tiles |
+//! | `attention` | attention over a paged cache |
 #![allow(unsafe_code, reason = "generated code and vector intrinsics")]
 
-use std::time::Duration;
+#[cfg(target_arch = "x86_64")]
+mod amx;
+mod attention;
+mod codes;
+mod features;
+mod floats;
+mod matmul;
+mod stream;
+mod threads;
+mod vector;
 
-use tensorkiln_ir::{Cpu, Kernel, Program};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+use std::{mem, slice};
+
+use memmap2::{Mmap, MmapMut};
+use tensorkiln_ir::panels::{self, PANEL, Packing};
+use tensorkiln_ir::{Body, Code, Device, Kernel, Lookup, Nest, Program, Selected, Tier};
+
+pub use features::host;
+pub use threads::Threads;
 
 use crate::Error;
+use threads::Team;
+use vector::Vector;
 
-/// The processor that this runs on.
-pub fn host() -> Cpu {
-    Cpu {
-        architecture: std::env::consts::ARCH.into(),
-        features: Default::default(),
-    }
-}
+/// About as many elements of a loop nest as are worth handing to another thread.
+const GRAIN: usize = 4096;
 
-/// The threads that kernels share.
-#[derive(Clone, Debug)]
-pub struct Threads(usize);
-
-impl Threads {
-    /// Starts `count` threads, or as many as the process may use.
-    pub fn new(count: Option<usize>) -> Result<Threads, Error> {
-        Ok(Threads(count.unwrap_or(1)))
-    }
-
-    /// How many there are.
-    pub fn count(&self) -> usize {
-        self.0
-    }
-}
+/// A generated function: `(arguments, lengths, tile, first row, end row, first column, end column)`.
+#[cfg(target_arch = "x86_64")]
+type Entry =
+    unsafe extern "sysv64" fn(*const *mut u8, *const usize, *mut f32, usize, usize, usize, usize);
+#[cfg(not(target_arch = "x86_64"))]
+type Entry =
+    unsafe extern "C" fn(*const *mut u8, *const usize, *mut f32, usize, usize, usize, usize);
 
 /// One run of a kernel.
 #[derive(Clone, Copy, Debug)]
@@ -49,26 +68,234 @@ unsafe impl Send for Call {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Call {}
 
-/// A program's CPU kernels, ready to run.
 #[derive(Debug)]
-pub struct Kernels;
+struct Loaded {
+    body: Body,
+    tier: Tier,
+    entries: Vec<Entry>,
+    /// Where in the workspace a matmul stages its input for each packing.
+    stages: Vec<(Packing, usize)>,
+    has_workspace: bool,
+}
 
-impl Kernels {
-    /// Maps the machine code of `program`.
-    pub fn load(_program: &Program) -> Result<Kernels, Error> {
-        Ok(Kernels)
-    }
+/// All that the threads know of one call.
+struct Frame<'a> {
+    kernel: &'a Loaded,
+    call: &'a Call,
+    lengths: &'a [usize],
+}
 
-    /// Runs `calls` in order. `times` gets the duration of each.
+impl Frame<'_> {
+    /// Runs one of the kernel's generated functions.
     ///
     /// # Safety
-    /// Each address must be that of a buffer of the planned size, which nothing else uses.
+    /// The ranges lie within the function's bounds, and `tile` has room for them.
+    unsafe fn invoke(
+        &self,
+        entry: usize,
+        tile: *mut f32,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) {
+        let (arguments, lengths) = (self.call.arguments.as_ptr(), self.lengths.as_ptr());
+        let function = self.kernel.entries[entry];
+        // SAFETY: within its bounds, generated code stays inside the call's buffers.
+        unsafe {
+            function(
+                arguments,
+                lengths,
+                tile,
+                rows.start,
+                rows.end,
+                columns.start,
+                columns.end,
+            )
+        }
+    }
+
+    /// An element of an `i32` argument, moved into `0..length`.
+    ///
+    /// # Safety
+    /// The argument has that element.
+    unsafe fn index(&self, slot: usize, at: usize, length: usize) -> usize {
+        // SAFETY: the caller's promise.
+        let index = unsafe { self.call.arguments[slot].cast::<i32>().add(at).read() };
+        (index.max(0) as usize).min(length.saturating_sub(1))
+    }
+}
+
+/// `range` in pieces of `size`.
+#[inline]
+fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
+    let (mut start, end) = (range.start, range.end);
+    std::iter::from_fn(move || {
+        let piece = start..end.min(start + size);
+        start = piece.end;
+        (!piece.is_empty()).then_some(piece)
+    })
+}
+
+/// A program's CPU kernels, ready to run.
+#[derive(Debug)]
+pub struct Kernels {
+    kernels: Vec<Option<Loaded>>,
+    /// What their entries point into.
+    _code: Mmap,
+}
+
+impl Kernels {
+    /// Maps the machine code of `program`, unless it was compiled for a processor that can do more.
+    pub fn load(program: &Program) -> Result<Kernels, Error> {
+        let kernels = &program.plan.kernels;
+        if kernels.iter().any(|kernel| kernel.device == Device::Cpu) {
+            features::require(&program.plan.target.cpu)?;
+        }
+        let mut bytes = Vec::new();
+        let place = |code: &Code| {
+            let Code::Cpu(code) = code else { return None };
+            let start = bytes.len().next_multiple_of(64);
+            bytes.resize(start, 0);
+            bytes.extend(&code.bytes);
+            Some(code.entries.iter().map(|entry| start + entry).collect())
+        };
+        let offsets: Vec<Option<Vec<usize>>> = program.code.iter().map(place).collect();
+        let code = MmapMut::map_anon(bytes.len() + 1).and_then(|mut map| {
+            map[..bytes.len()].copy_from_slice(&bytes);
+            map.make_exec()
+        });
+        let code = code.map_err(|e| Error::Unsupported(format!("cannot map machine code: {e}")))?;
+
+        let load = |Selected {
+                        kernel,
+                        bucket,
+                        config,
+                        ..
+                    }: &Selected,
+                    offsets: Vec<usize>| {
+            let mut stages = Vec::new();
+            match &kernel.body {
+                Body::MatMul(matmul) => stages = panels::stages(matmul, bucket, config.tier).0,
+                Body::Attention(attention) => attention::check(attention)?,
+                Body::Loops(_) | Body::Lookup(_) => {}
+            }
+            // SAFETY: a program is trusted: a function of this type starts at each entry.
+            let entry = |at| unsafe { mem::transmute::<*const u8, Entry>(code.as_ptr().add(at)) };
+            Ok(Loaded {
+                body: kernel.body.clone(),
+                tier: config.tier,
+                entries: offsets.into_iter().map(entry).collect(),
+                stages,
+                has_workspace: config.workspace_bytes > 0,
+            })
+        };
+        let kernels = kernels.iter().zip(offsets);
+        let kernels = kernels.map(|(kernel, offsets)| offsets.map(|o| load(kernel, o)).transpose());
+        Ok(Kernels {
+            kernels: kernels.collect::<Result<_, Error>>()?,
+            _code: code,
+        })
+    }
+
+    /// Runs `calls` in order, and allocates nothing. `times` gets the duration of each.
+    ///
+    /// # Safety
+    /// Each call names a CPU kernel whose bucket holds `lengths`. Each address is that of a buffer
+    /// of the planned size, aligned as planned and followed by 256 readable bytes. Nothing else
+    /// uses the buffers that the calls write.
     pub unsafe fn run(
         &self,
-        _threads: &Threads,
-        _calls: &[Call],
-        _lengths: &[usize],
-        _times: Option<&mut [Duration]>,
+        threads: &Threads,
+        calls: &[Call],
+        lengths: &[usize],
+        mut times: Option<&mut [Duration]>,
     ) {
+        let team = &mut threads.enter();
+        for (index, call) in calls.iter().enumerate() {
+            let started = times.is_some().then(Instant::now);
+            let kernel = self.kernels[call.kernel].as_ref().expect("a CPU kernel");
+            let run = match kernel.tier {
+                #[cfg(target_arch = "x86_64")]
+                Tier::Avx2 => run::<vector::Avx2<false>>,
+                #[cfg(target_arch = "x86_64")]
+                Tier::AvxVnni => run::<vector::Avx2<true>>,
+                #[cfg(target_arch = "x86_64")]
+                Tier::Avx512 | Tier::Amx => run::<vector::Avx512>,
+                _ => run::<vector::Portable>,
+            };
+            // SAFETY: the caller's promise, and `load` has seen the tier's features.
+            unsafe {
+                run(
+                    &Frame {
+                        kernel,
+                        call,
+                        lengths,
+                    },
+                    team,
+                )
+            };
+            if let (Some(times), Some(started)) = (&mut times, started) {
+                times[index] = started.elapsed();
+            }
+        }
     }
+}
+
+/// # Safety
+/// Here and below, that of [`Kernels::run`], on a processor that has `V`.
+unsafe fn run<V: Vector>(frame: &Frame<'_>, team: &mut Team<'_>) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match &frame.kernel.body {
+            Body::Loops(nests) => {
+                for (entry, nest) in nests.iter().enumerate() {
+                    run_nest(entry, nest, frame, team);
+                }
+            }
+            Body::MatMul(matmul) => matmul::run::<V>(matmul, frame, team),
+            Body::Lookup(lookup) => look_up(lookup, frame, team),
+            Body::Attention(attention) => attention::run::<V>(attention, frame, team),
+        }
+    }
+}
+
+unsafe fn run_nest(entry: usize, nest: &Nest, frame: &Frame<'_>, team: &mut Team<'_>) {
+    let rows = nest.rows.length(frame.lengths);
+    let reduced: usize = nest.reductions.iter().map(|r| r.length).sum();
+    let height = (GRAIN / (nest.columns + reduced).max(1)).max(1);
+    // Each piece of a row would repeat the reductions.
+    let width = GRAIN * (1 + reduced / PANEL);
+    let across = nest.columns.div_ceil(width);
+    team.share(rows.div_ceil(height) * across, &|tasks, scratch| {
+        for task in tasks {
+            let (top, left) = (task / across * height, task % across * width);
+            let (rows, columns) = (
+                top..rows.min(top + height),
+                left..nest.columns.min(left + width),
+            );
+            // SAFETY: the ranges are within the nest, and no two tasks share a point.
+            unsafe { frame.invoke(entry, scratch.floats, rows, columns) };
+        }
+    });
+}
+
+unsafe fn look_up(lookup: &Lookup, frame: &Frame<'_>, team: &mut Team<'_>) {
+    let packing = Packing::new(lookup.layout, lookup.depth, frame.kernel.tier);
+    let (columns, bytes) = (packing.strip() * PANEL, packing.bytes(lookup.depth));
+    team.share(lookup.rows.length(frame.lengths), &|rows, _| {
+        let [matrix, _, result, ..] = frame.call.arguments;
+        for row in rows {
+            // SAFETY: the index is clamped into the matrix, and the result's row is this task's.
+            unsafe {
+                let values = result.cast::<f32>().add(row * lookup.depth);
+                let values = slice::from_raw_parts_mut(values, lookup.depth);
+                if lookup.entries == 0 {
+                    values.fill(f32::NAN);
+                    continue;
+                }
+                let entry = frame.index(1, row, lookup.entries);
+                let strip = slice::from_raw_parts(matrix.add(entry / columns * bytes), bytes);
+                packing.decode(strip, entry % columns, values);
+            }
+        }
+    });
 }

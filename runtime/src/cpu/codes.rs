@@ -1,0 +1,511 @@
+//! Quantized weights times 8-bit inputs. A block's sums stay in integers, which are exact, and then
+//! take the same few steps in `f32` in every kernel.
+
+use tensorkiln_ir::panels::{Fields, PANEL, TILE, UNIT, planes};
+use tensorkiln_ir::{Coding, Levels};
+
+use super::matmul::Piece;
+use super::stream::Stream;
+use super::vector::{LANES, Vector};
+
+/// Adding this to a small `f32` rounds it to a whole number, which is then in the sum's low bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
+
+/// 256 values of one row of the input, quantized with a scale for each block of the weights.
+#[repr(C)]
+pub struct Record {
+    quads: [[i8; 4]; 64],
+    pub scales: [f32; 8],
+    /// The sum of each group, in pairs.
+    sums: [[i16; 2]; 8],
+    /// What the dot product of each run starts from, so that it takes no notice of the offset.
+    seeds: [i32; 16],
+}
+
+/// How a tier sums the codes of a coding.
+#[derive(Clone, Copy)]
+struct Summing {
+    /// Whether a run, which is summed before it is scaled, is half a unit rather than a whole one.
+    halves: bool,
+    /// Whether codes are too large for short sums.
+    wide: bool,
+    /// What is taken from each code. A table's levels become codes with an offset of 128.
+    offset: i32,
+}
+
+impl Summing {
+    #[inline]
+    fn new<V: Vector>(coding: &Coding) -> Self {
+        let (offset, byte) = match coding.levels {
+            Levels::Offset(offset) => (offset.into(), coding.bits == 8),
+            Levels::Table(_) => (128, true),
+        };
+        let largest: i32 = i32::max(offset, (1 << coding.bits) - 1 - offset);
+        let overflows = |run: i32| V::SHORT_SUMS && largest * 127 * run / 2 > i16::MAX.into();
+        let wide = byte || overflows(16);
+        Summing {
+            halves: coding.group == 16 || (!wide && overflows(32)),
+            wide,
+            offset: offset - if wide && V::SHORT_SUMS { 128 } else { 0 },
+        }
+    }
+}
+
+/// Writes the record of 256 `values`.
+///
+/// # Safety
+/// `record` has room for one, and the processor has `V`.
+pub unsafe fn quantize<V: Vector>(coding: &Coding, values: &[f32], record: *mut u8) {
+    // SAFETY: the caller's promise. A record is plain data.
+    let record = unsafe { &mut *record.cast::<Record>() };
+    let Summing {
+        halves,
+        wide,
+        offset,
+    } = Summing::new::<V>(coding);
+    let (vectors, group) = (coding.block / LANES, coding.group);
+    let values = values.as_chunks::<LANES>().0;
+    V::compiled(
+        #[inline(always)]
+        move || {
+            let mut inverses = [0.0; 16];
+            for (block, values) in values.chunks_exact(vectors).enumerate() {
+                // As integers, magnitudes keep their order, and a NaN is the largest.
+                let mut top = V::splat(0);
+                for &values in values {
+                    top = top.max_int(V::new(values).and(V::splat(i32::MAX)));
+                }
+                let top = f32::from_bits(top.largest_int() as u32);
+                record.scales[block] = top * (1.0 / 127.0);
+                inverses[block * vectors..][..vectors].fill(if top > 1e-36 {
+                    127.0 / top
+                } else {
+                    0.0
+                });
+            }
+            // One sum of these products holds two: those of the first and the last bytes of the quads.
+            let places = V::new(std::array::from_fn(|lane| 1 << ((lane & 2) * 8)));
+            let quads: &mut [[i8; LANES]] = bytemuck::cast_slice_mut(&mut record.quads);
+            let sums: &mut [i16] = bytemuck::cast_slice_mut(&mut record.sums);
+            for (unit, values) in values.as_chunks::<2>().0.iter().enumerate().take(8) {
+                let mut placed = [places; 2];
+                for half in 0..2 {
+                    let rounded = V::new(values[half])
+                        .mul_add(V::splat(inverses[2 * unit]), V::splat(ROUNDER));
+                    let codes = rounded.add_int(V::splat(-(ROUNDER.to_bits() as i32)));
+                    quads[2 * unit + half] = codes.to_i8();
+                    placed[half] = codes.mul_int(places);
+                }
+                let both = match halves {
+                    true => [placed[0].sum_int(), placed[1].sum_int()],
+                    false => [placed[0].add_int(placed[1]).sum_int(), 0],
+                };
+                let mut totals = [0; 2];
+                for (half, both) in both.into_iter().enumerate() {
+                    let low = i32::from(both as i16);
+                    let high = both.wrapping_sub(low) >> 16;
+                    totals[half] = (low + high) as i16;
+                    record.seeds[2 * unit + half] = match V::SHORT_SUMS && !wide {
+                        true => (-offset * low) & 0xffff | (-offset * high) << 16,
+                        false => -offset * (low + high),
+                    };
+                }
+                match group {
+                    16 => sums[2 * unit..][..2].copy_from_slice(&totals),
+                    _ => sums[unit] = totals[0].wrapping_add(totals[1]),
+                }
+            }
+        },
+    );
+}
+
+/// The bytes that a quad of each column stands for: its codes, or their levels plus 128.
+///
+/// # Safety
+/// `unit` is one of `BITS` bits.
+#[inline(always)]
+pub unsafe fn quad<V: Vector, const BITS: usize>(
+    unit: *const u8,
+    index: usize,
+    table: Option<[u8; 16]>,
+) -> V {
+    let mut codes = V::splat(0);
+    for plane in planes(BITS, index) {
+        if plane.width > 0 {
+            // SAFETY: the caller's promise.
+            let bits = unsafe { V::load(unit.add(64 * plane.vector)) };
+            let moved = match plane.shift.checked_sub(plane.place) {
+                Some(down) => bits.shift_right(down),
+                None => bits.shift_left(plane.place - plane.shift),
+            };
+            codes = codes.or(moved.and(V::splat(plane.mask() << plane.place)));
+        }
+    }
+    match table {
+        Some(table) if BITS == 4 => codes.look_up(table),
+        _ => codes,
+    }
+}
+
+/// A coding's levels plus 128, if it has a table.
+pub fn table(coding: &Coding) -> Option<[u8; 16]> {
+    match coding.levels {
+        Levels::Table(table) => Some(table.map(|level| level as u8 ^ 0x80)),
+        Levels::Offset(_) => None,
+    }
+}
+
+/// Picks the instance of a generic function for a width of codes.
+macro_rules! for_bits {
+    ($bits:expr, $name:ident => $instance:expr) => {
+        match $bits {
+            2 => {
+                const $name: usize = 2;
+                $instance
+            }
+            3 => {
+                const $name: usize = 3;
+                $instance
+            }
+            4 => {
+                const $name: usize = 4;
+                $instance
+            }
+            5 => {
+                const $name: usize = 5;
+                $instance
+            }
+            6 => {
+                const $name: usize = 6;
+                $instance
+            }
+            _ => {
+                const $name: usize = 8;
+                $instance
+            }
+        }
+    };
+}
+pub(super) use for_bits;
+
+/// Sixteen values at some address.
+///
+/// # Safety
+/// They can be read.
+#[inline(always)]
+pub unsafe fn field<T>(block: *const u8, offset: usize) -> [T; PANEL] {
+    // SAFETY: the caller's promise.
+    unsafe { block.add(offset).cast::<[T; PANEL]>().read_unaligned() }
+}
+
+/// The minimums of two groups, as pairs of `i16`. Without `nested` scales, only one group counts.
+///
+/// # Safety
+/// `block` has these `fields`, and those groups.
+#[inline(always)]
+pub unsafe fn minimums<V: Vector>(block: *const u8, fields: &Fields, pair: usize) -> V {
+    let at = fields.minimums + 2 * pair * PANEL;
+    // SAFETY: the caller's promise.
+    unsafe { V::from_u8(field(block, at)).or(V::from_u8(field(block, at + PANEL)).shift_left(16)) }
+}
+
+/// The two factors of a block, the second negated, if it has one.
+///
+/// # Safety
+/// `block` has these `fields`.
+#[inline(always)]
+pub unsafe fn factors<V: Vector>(block: *const u8, fields: &Fields) -> [V; 2] {
+    // SAFETY: the caller's promise. Without minimums, these are the bytes of another field.
+    unsafe {
+        let second = V::from_f16(field(block, fields.minimum_factors));
+        [V::from_f16(field(block, 0)), V::splat(0.0_f32).sub(second)]
+    }
+}
+
+impl Record {
+    /// The sums of two neighbouring groups, in every lane.
+    #[inline(always)]
+    pub fn sums<V: Vector>(&self, pair: usize) -> V {
+        V::splat(self.sums[pair % 8])
+    }
+
+    /// The sum of one group, in every lane.
+    #[inline(always)]
+    pub fn sum<V: Vector>(&self, group: usize) -> V {
+        V::splat(i32::from(self.sums[group / 2 % 8][group % 2]))
+    }
+
+    /// Adds one block's sums of levels, and of minimums, to `total`.
+    #[inline(always)]
+    pub fn finish<V: Vector>(
+        &self,
+        block: usize,
+        total: V,
+        factors: [V; 2],
+        levels: V,
+        minimums: Option<V>,
+    ) -> V {
+        let mut sum = levels.to_float().mul(factors[0]);
+        if let Some(minimums) = minimums {
+            sum = minimums.to_float().mul_add(factors[1], sum);
+        }
+        sum.mul_add(V::splat(self.scales[block % 8]), total)
+    }
+}
+
+/// What the kernels know of the blocks that they read.
+#[derive(Clone, Copy)]
+struct Blocks {
+    coding: Coding,
+    fields: Fields,
+    table: Option<[u8; 16]>,
+}
+
+impl Blocks {
+    fn new(coding: Coding) -> Self {
+        Blocks {
+            coding,
+            fields: Fields::new(&coding),
+            table: table(&coding),
+        }
+    }
+}
+
+/// Multiplies a fixed number of a piece's rows by its first panel.
+type Kernel = unsafe fn(&Blocks, &Piece, &mut Stream);
+
+/// The kernels for one coding.
+pub struct Codes {
+    packed: Blocks,
+    /// For a single row, straight from the packed codes.
+    direct: Option<Kernel>,
+    /// Gives each code a byte, once for all rows.
+    expand: unsafe fn(&Blocks, &Piece),
+    expanded: Blocks,
+    /// For expanded codes, by their rows, in rising order.
+    kernels: [(usize, Kernel); 3],
+}
+
+impl Codes {
+    pub fn new<V: Vector>(coding: Coding) -> Self {
+        let Summing { halves, wide, .. } = Summing::new::<V>(&coding);
+        let shape = (halves, coding.nested());
+        let packed = Blocks::new(coding);
+        let direct = match (coding.bits, wide) {
+            _ if const { V::REGISTERS < 8 } => None,
+            (4, true) if packed.table.is_some() => Some(select::<V, 1, 4, true>(shape)),
+            (_, true) => None,
+            (bits, false) => Some(for_bits!(bits, BITS => select::<V, 1, BITS, false>(shape))),
+        };
+        macro_rules! by_rows {
+            ($wide:literal: $($rows:literal),*) => { [$(($rows, select::<V, $rows, 8, $wide>(shape))),*] };
+        }
+        let kernels = if const { V::REGISTERS < 8 } {
+            by_rows!(true: 1, 2, 2)
+        } else if const { V::REGISTERS > 8 } {
+            by_rows!(true: 1, 4, 8)
+        } else if V::SHORT_SUMS && !wide {
+            by_rows!(false: 1, 2, 4)
+        } else {
+            by_rows!(true: 1, 2, 4)
+        };
+        Codes {
+            packed,
+            direct,
+            expand: for_bits!(coding.bits, BITS => expand::<V, BITS>),
+            expanded: Blocks::new(Coding { bits: 8, ..coding }),
+            kernels,
+        }
+    }
+
+    /// # Safety
+    /// `piece` lies inside buffers of this coding, and the processor has the vector.
+    #[inline]
+    pub unsafe fn multiply(&self, piece: &Piece, stream: &mut Stream) {
+        let tallest = self.kernels[2];
+        let tiles = (piece.rows + tallest.0 - 1) >> tallest.0.ilog2();
+        stream.spread(piece.bytes, piece.panels * tiles * piece.depth / UNIT);
+        // SAFETY: the caller's promise. Records and the tile have room for the rows past the last.
+        unsafe {
+            for panel in 0..piece.panels {
+                let mut piece = Piece {
+                    weights: piece.weights.add(panel * piece.stride),
+                    tile: piece.tile.add(panel * PANEL),
+                    ..*piece
+                };
+                if let (1, Some(direct)) = (piece.rows, self.direct) {
+                    direct(&self.packed, &piece, stream);
+                    continue;
+                }
+                if self.packed.coding.bits < 8 {
+                    (self.expand)(&self.packed, &piece);
+                    piece.weights = piece.buffer;
+                }
+                while piece.rows > 0 {
+                    let mut kernels = self.kernels.iter().copied();
+                    let (rows, kernel) = kernels.find(|k| k.0 >= piece.rows).unwrap_or(tallest);
+                    kernel(&self.expanded, &piece, stream);
+                    piece.rows = piece.rows.saturating_sub(rows);
+                    piece.inputs = piece.inputs.add(rows * size_of::<Record>());
+                    piece.tile = piece.tile.add(rows * TILE);
+                }
+            }
+        }
+    }
+}
+
+fn select<V: Vector, const ROWS: usize, const BITS: usize, const WIDE: bool>(
+    shape: (bool, bool),
+) -> Kernel {
+    match shape {
+        (false, false) => multiply::<V, ROWS, BITS, WIDE, 1, false>,
+        (false, true) => multiply::<V, ROWS, BITS, WIDE, 1, true>,
+        (true, false) => multiply::<V, ROWS, BITS, WIDE, 2, false>,
+        (true, true) => multiply::<V, ROWS, BITS, WIDE, 2, true>,
+    }
+}
+
+/// Copies a piece's first panel to its buffer, with 8 bits for each code.
+unsafe fn expand<V: Vector, const BITS: usize>(blocks: &Blocks, piece: &Piece) {
+    let Blocks {
+        coding,
+        fields,
+        table,
+    } = *blocks;
+    let (mut from, mut to, depth) = (piece.weights, piece.buffer, piece.depth);
+    // SAFETY: the piece has these blocks, and the buffer is far larger than a chunk.
+    V::compiled(
+        #[inline(always)]
+        move || unsafe {
+            for _ in 0..depth >> coding.block.ilog2() {
+                for at in (0..fields.codes).step_by(64) {
+                    V::load(from.add(at)).store(to.add(at));
+                }
+                (from, to) = (from.add(fields.codes), to.add(fields.codes));
+                for _ in 0..coding.block / UNIT {
+                    for index in 0..8 {
+                        quad::<V, BITS>(from, index, table).store(to.add(64 * index));
+                    }
+                    (from, to) = (from.add(64 * BITS), to.add(64 * 8));
+                }
+            }
+        },
+    );
+}
+
+/// A unit has `RUNS` runs. Four wide bits index a table.
+unsafe fn multiply<
+    V: Vector,
+    const ROWS: usize,
+    const BITS: usize,
+    const WIDE: bool,
+    const RUNS: usize,
+    const NESTED: bool,
+>(
+    blocks: &Blocks,
+    piece: &Piece,
+    shared_stream: &mut Stream,
+) {
+    // SAFETY: the piece has these blocks, records and rows of the tile.
+    V::compiled(
+        #[inline(always)]
+        move || unsafe {
+            let (Blocks { coding, fields, .. }, mut stream) = (*blocks, *shared_stream);
+            let table = WIDE.then_some(blocks.table.unwrap_or_default());
+            let (records, tile) = (&*piece.inputs.cast::<[Record; ROWS]>(), piece.tile);
+            let (units, short) = (
+                if NESTED { coding.block / UNIT } else { 1 },
+                V::SHORT_SUMS && !WIDE,
+            );
+            let (zero, pairs) = (V::splat(0), (fields.codes - fields.minimums) / (2 * PANEL));
+            let mut totals = [zero; ROWS];
+            for (row, total) in totals.iter_mut().enumerate() {
+                *total = V::load(tile.add(row * TILE));
+            }
+            for index in 0..piece.depth >> coding.block.ilog2() {
+                let block = piece.weights.add(index * fields.end);
+                let mut levels = [zero; ROWS];
+                for within in 0..units {
+                    stream.tick();
+                    let (unit, at) = (
+                        block.add(fields.codes + 64 * BITS * within),
+                        (index * units + within) % 8,
+                    );
+                    for run in 0..RUNS {
+                        let mut sums = [zero; ROWS];
+                        for (sum, record) in sums.iter_mut().zip(records) {
+                            *sum = V::splat(record.seeds[2 * at + run]);
+                        }
+                        for index in 8 / RUNS * run..8 / RUNS * (run + 1) {
+                            let codes = quad::<V, BITS>(unit, index, table);
+                            for (sum, record) in sums.iter_mut().zip(records) {
+                                let inputs = V::splat(record.quads[8 * at + index]);
+                                *sum = if WIDE {
+                                    sum.dot_wide(codes, inputs)
+                                } else {
+                                    sum.dot(codes, inputs)
+                                };
+                            }
+                        }
+                        let mut scale = V::splat(1);
+                        if NESTED {
+                            let group = if RUNS == 2 && coding.group == 16 {
+                                2 * within + run
+                            } else {
+                                within
+                            };
+                            scale = V::from_i8(field(block, fields.scales + group * PANEL));
+                        }
+                        if short {
+                            scale = scale.and(V::splat(0xffff)).or(scale.shift_left(16));
+                        }
+                        for (level, sum) in levels.iter_mut().zip(sums) {
+                            *level = level.add_int(if short {
+                                sum.dot_pairs(scale)
+                            } else {
+                                sum.mul_int(scale)
+                            });
+                        }
+                    }
+                }
+                let factors = factors::<V>(block, &fields);
+                if !coding.minimums {
+                    for row in 0..ROWS {
+                        totals[row] =
+                            records[row].finish(index, totals[row], factors, levels[row], None);
+                    }
+                    continue;
+                }
+                let mut lows = [zero; ROWS];
+                for pair in 0..if NESTED { pairs } else { 1 } {
+                    let minimums = if NESTED {
+                        minimums(block, &fields, pair)
+                    } else {
+                        zero
+                    };
+                    for (low, record) in lows.iter_mut().zip(records) {
+                        *low = match NESTED {
+                            true => {
+                                low.add_int(minimums.dot_pairs(record.sums(index * pairs + pair)))
+                            }
+                            false => record.sum(index),
+                        };
+                    }
+                }
+                for row in 0..ROWS {
+                    totals[row] = records[row].finish(
+                        index,
+                        totals[row],
+                        factors,
+                        levels[row],
+                        Some(lows[row]),
+                    );
+                }
+            }
+            for (row, total) in totals.into_iter().enumerate() {
+                total.store(tile.add(row * TILE));
+            }
+            *shared_stream = stream;
+        },
+    );
+}

@@ -1,0 +1,202 @@
+//! Products in `f32`, for float weights and for attention. Each sum runs along the depth in order.
+
+use tensorkiln_ir::DType;
+use tensorkiln_ir::panels::TILE;
+
+use super::codes::field;
+use super::matmul::Piece;
+use super::stream::Stream;
+use super::vector::{LANES, Vector};
+
+/// The most depth, and the most columns, of a product.
+pub const SIDE: usize = 64;
+/// From this many rows, it pays to widen the right side once.
+const MANY_ROWS: usize = 13;
+/// The steps along the depth between two ticks of the stream.
+const TICK: usize = 8;
+
+/// How the right side's elements are stored.
+pub type Element = u8;
+pub const F32: Element = 0;
+pub const F16: Element = 1;
+const BF16: Element = 2;
+
+/// `sums[row][column] += left[row][at] * right[at][column]`, over whole vectors of columns.
+#[derive(Clone, Copy)]
+pub struct Product {
+    pub sums: *mut f32,
+    pub left: *const f32,
+    pub right: *const u8,
+    /// The elements from one row of each to the next.
+    pub strides: [usize; 3],
+    pub rows: usize,
+    pub vectors: usize,
+    pub depth: usize,
+    /// Whether the sums start from zero.
+    pub fresh: bool,
+}
+
+/// # Safety
+/// `piece` lies inside buffers of `dtype`, and the processor has `V`.
+pub unsafe fn multiply<V: Vector>(dtype: DType, piece: &Piece, stream: &mut Stream) {
+    let product = Product {
+        sums: piece.tile,
+        left: piece.inputs.cast(),
+        right: piece.weights,
+        strides: [TILE, SIDE, TILE],
+        rows: piece.rows,
+        vectors: piece.panels,
+        depth: piece.depth,
+        fresh: false,
+    };
+    let add = match dtype {
+        DType::F16 => Product::add::<V, F16>,
+        DType::BF16 => Product::add::<V, BF16>,
+        _ => Product::add::<V, F32>,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { add(product, piece.buffer, stream, piece.bytes) }
+}
+
+/// The vector at some index of `right`.
+#[inline(always)]
+unsafe fn load<V: Vector, const ELEMENT: Element>(right: *const u8, index: usize) -> V {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match ELEMENT {
+            F32 => V::load(right.add(4 * index)),
+            F16 => V::from_f16(field(right, 2 * index)),
+            _ => V::from_u16(field(right, 2 * index)).shift_left(16),
+        }
+    }
+}
+
+impl Product {
+    /// Computes the product, and meanwhile fetches so many `bytes` of `stream`.
+    ///
+    /// # Safety
+    /// All three operands can be accessed, `buffer` is a thread's, and the processor has `V`.
+    pub unsafe fn add<V: Vector, const ELEMENT: Element>(
+        mut self,
+        buffer: *mut u8,
+        stream: &mut Stream,
+        bytes: usize,
+    ) {
+        // SAFETY: the caller's promise. Each tile is a part of the product.
+        unsafe {
+            if ELEMENT != F32 && self.rows >= MANY_ROWS {
+                V::compiled(
+                    #[inline(always)]
+                    move || {
+                        for at in 0..self.depth {
+                            for column in (0..self.vectors).map(|vector| vector * LANES) {
+                                let values =
+                                    load::<V, ELEMENT>(self.right, at * self.strides[2] + column);
+                                values.store(buffer.cast::<f32>().add(at * SIDE + column));
+                            }
+                        }
+                    },
+                );
+                (self.right, self.strides[2]) = (buffer, SIDE);
+                return self.add::<V, F32>(buffer, stream, bytes);
+            }
+            let all = self.rows;
+            while self.rows > 0 {
+                let rows = match self.rows {
+                    _ if const { V::REGISTERS < 8 } => self.rows.min(2),
+                    5 => 3,
+                    7 | 8 => 4,
+                    rows => rows.min(6),
+                };
+                let (roomy, full) = (const { V::REGISTERS > 8 }, self.vectors == 4);
+                let (vectors, tile): (usize, unsafe fn(&Product, &mut Stream)) = match rows {
+                    1 if full && const { V::REGISTERS >= 8 } => (4, tile::<V, ELEMENT, 1, 4>),
+                    2 if full && roomy => (4, tile::<V, ELEMENT, 2, 4>),
+                    3 if full && roomy => (4, tile::<V, ELEMENT, 3, 4>),
+                    4 if full && roomy => (4, tile::<V, ELEMENT, 4, 4>),
+                    6 if full && roomy => (4, tile::<V, ELEMENT, 6, 4>),
+                    2 if full && const { V::REGISTERS == 8 } => (2, tile::<V, ELEMENT, 2, 2>),
+                    1 => (1, tile::<V, ELEMENT, 1, 1>),
+                    2 => (1, tile::<V, ELEMENT, 2, 1>),
+                    3 => (1, tile::<V, ELEMENT, 3, 1>),
+                    4 => (1, tile::<V, ELEMENT, 4, 1>),
+                    _ => (1, tile::<V, ELEMENT, 6, 1>),
+                };
+                stream.spread(
+                    bytes * rows * vectors,
+                    all * self.vectors * self.depth.div_ceil(TICK),
+                );
+                let mut part = self;
+                for _ in 0..if vectors == 1 {
+                    self.vectors
+                } else {
+                    4 >> vectors.ilog2()
+                } {
+                    tile(&part, stream);
+                    part.sums = part.sums.wrapping_add(vectors * LANES);
+                    part.right = part
+                        .right
+                        .wrapping_add(vectors * LANES * if ELEMENT == F32 { 4 } else { 2 });
+                }
+                self.rows -= rows;
+                self.sums = self.sums.wrapping_add(rows * self.strides[0]);
+                self.left = self.left.wrapping_add(rows * self.strides[1]);
+            }
+        }
+    }
+}
+
+/// The first rows and vectors of a product, in registers.
+unsafe fn tile<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECTORS: usize>(
+    product: &Product,
+    shared_stream: &mut Stream,
+) {
+    if const { ROWS * VECTORS > V::REGISTERS } {
+        unreachable!("no tier picks a tile that spills");
+    }
+    // SAFETY: the product has these rows and vectors.
+    V::compiled(
+        #[inline(always)]
+        move || unsafe {
+            let (
+                Product {
+                    left,
+                    right,
+                    strides,
+                    depth,
+                    fresh,
+                    ..
+                },
+                mut stream,
+            ) = (*product, *shared_stream);
+            let tile = product.sums;
+            let mut sums = [[V::splat(0); VECTORS]; ROWS];
+            for (row, sums) in sums.iter_mut().enumerate().filter(|_| !fresh) {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    *sum = V::load(tile.add(row * strides[0] + vector * LANES));
+                }
+            }
+            for steps in super::pieces(0..depth, TICK) {
+                stream.tick();
+                for at in steps {
+                    let mut columns = [V::splat(0); VECTORS];
+                    for (vector, column) in columns.iter_mut().enumerate() {
+                        *column = load::<V, ELEMENT>(right, at * strides[2] + vector * LANES);
+                    }
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let value = V::splat(left.add(row * strides[1] + at).read());
+                        for (sum, column) in sums.iter_mut().zip(columns) {
+                            *sum = column.mul_add(value, *sum);
+                        }
+                    }
+                }
+            }
+            for (row, sums) in sums.iter().enumerate() {
+                for (vector, sum) in sums.iter().enumerate() {
+                    sum.store(tile.add(row * strides[0] + vector * LANES));
+                }
+            }
+            *shared_stream = stream;
+        },
+    );
+}

@@ -1,0 +1,82 @@
+//! A vector as one register of AVX-512.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use bytemuck::{Pod, cast};
+
+use super::{LANES, Vector};
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Avx512(pub __m512i);
+
+macro_rules! binary {
+    ($($name:ident: $intrinsic:ident,)*) => {
+        methods! { $($name(self, other: Self) -> Self = $intrinsic(transmute(self), transmute(other));)* }
+    };
+}
+
+impl Avx512 {
+    #[inline(always)]
+    fn floats(self) -> __m512 {
+        // SAFETY: both are 64 bytes of plain data.
+        unsafe { transmute(self) }
+    }
+}
+
+// SAFETY: it is 64 bytes of plain data.
+unsafe impl Vector for Avx512 {
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    fn compiled<R>(work: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enter<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the trait's rule about instructions.
+        unsafe { enter(work) }
+    }
+
+    #[inline(always)]
+    fn splat<T: Pod>(lane: T) -> Self {
+        // SAFETY: the trait's rule about instructions.
+        Avx512(unsafe { _mm512_set1_epi32(cast(lane)) })
+    }
+
+    binary! {
+        add: _mm512_add_ps,
+        sub: _mm512_sub_ps,
+        mul: _mm512_mul_ps,
+        div: _mm512_div_ps,
+        max: _mm512_max_ps,
+        min: _mm512_min_ps,
+        and: _mm512_and_si512,
+        or: _mm512_or_si512,
+        add_int: _mm512_add_epi32,
+        mul_int: _mm512_mullo_epi32,
+        max_int: _mm512_max_epi32,
+        dot_pairs: _mm512_madd_epi16,
+    }
+
+    methods! {
+        from_f16(bits: [u16; LANES]) -> Self = _mm512_cvtph_ps(cast(bits));
+        from_u16(values: [u16; LANES]) -> Self = _mm512_cvtepu16_epi32(cast(values));
+        from_u8(values: [u8; LANES]) -> Self = _mm512_cvtepu8_epi32(cast(values));
+        from_i8(values: [i8; LANES]) -> Self = _mm512_cvtepi8_epi32(cast(values));
+        to_i8(self) -> [i8; LANES] = _mm512_cvtepi32_epi8(self.0);
+        to_float(self) -> Self = _mm512_cvtepi32_ps(self.0);
+        shift_left(self, by: usize) -> Self = _mm512_sllv_epi32(self.0, _mm512_set1_epi32(by as i32));
+        shift_right(self, by: usize) -> Self = _mm512_srlv_epi32(self.0, _mm512_set1_epi32(by as i32));
+        mul_add(self, factor: Self, term: Self) -> Self =
+            _mm512_fmadd_ps(self.floats(), factor.floats(), term.floats());
+        largest(self) -> f32 = _mm512_reduce_max_ps(self.floats());
+        largest_int(self) -> i32 = _mm512_reduce_max_epi32(self.0);
+        sum_int(self) -> i32 = _mm512_reduce_add_epi32(self.0);
+        look_up(self, table: [u8; 16]) -> Self =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), self.0);
+        dot(self, codes: Self, inputs: Self) -> Self = _mm512_dpbusd_epi32(self.0, codes.0, inputs.0);
+    }
+}
