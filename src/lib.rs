@@ -24,10 +24,12 @@
 //! | `target` | targets by name or from a file |
 //! | `source` | a model, a graph as text or a `.kiln` file, behind one interface |
 //! | `loader`, `cache` | from a source to an [`Executable`] on this machine, compiling only once |
+//! | `embed` | texts to vectors |
 //! | `report` | plans as text, as figures and as pictures |
 
 mod cache;
 mod compile;
+mod embed;
 mod error;
 mod loader;
 mod report;
@@ -41,6 +43,7 @@ pub use tensorkiln_runtime as runtime;
 
 pub use cache::{Cache, CacheEntry};
 pub use compile::{Compiler, Progress, Stored, Task, compile, lower};
+pub use embed::Embedder;
 pub use error::{Error, Result};
 pub use loader::Loader;
 pub use report::{

@@ -34,7 +34,7 @@ impl Gguf {
     /// Maps a file, or all the parts of a split model, given any of them. No tensor is read.
     pub fn open(path: &Path) -> Result<Self> {
         let mut whole = Gguf::default();
-        let paths = parts(path).unwrap_or_else(|| vec![path.into()]);
+        let paths = parts(path);
         for (index, part) in paths.iter().enumerate() {
             if paths.len() > 1 && !part.exists() {
                 let reason = format!("part {} of {} is missing", index + 1, paths.len());
@@ -57,8 +57,12 @@ impl Gguf {
     }
 }
 
-/// All the parts, if `path` ends like `-00002-of-00003.gguf`.
-pub(crate) fn parts(path: &Path) -> Option<Vec<PathBuf>> {
+/// All the parts if `path` ends like `-00002-of-00003.gguf`, or else `path` alone.
+pub(crate) fn parts(path: &Path) -> Vec<PathBuf> {
+    numbered_parts(path).unwrap_or_else(|| vec![path.into()])
+}
+
+fn numbered_parts(path: &Path) -> Option<Vec<PathBuf>> {
     let name = path.file_name()?.to_str()?.strip_suffix(".gguf")?;
     let (rest, total) = name.rsplit_once("-of-")?;
     let (stem, index) = rest.rsplit_once('-')?;
@@ -96,7 +100,12 @@ fn read(path: &Path, tensors: &mut Tensors) -> Result<Metadata> {
     let start = (map.len() - reader.0.len()).next_multiple_of(alignment(&metadata)?);
     for (name, shape, id, offset) in entries {
         let fault = |reason: String| fault(format!("the tensor `{name}` {reason}"));
-        let unknown = || fault(format!("has format number {id}, which is not supported"));
+        let unknown = || {
+            fault(format!(
+                "has {}, which is not supported",
+                unknown_format(id)
+            ))
+        };
         let (_, dtype) = dtypes().find(|row| row.0 == id).ok_or_else(unknown)?;
         let stored = Stored::mapped(Type::new(dtype, shape), &map, start.saturating_add(offset));
         let earlier = tensors.0.insert(name.clone(), stored.map_err(fault)?);
@@ -115,6 +124,20 @@ fn tensor_entry(reader: &mut Reader<'_>) -> Option<(String, Vec<usize>, u32, usi
     let mut shape: Vec<usize> = (0..rank).map(|_| size(reader)).collect::<Option<_>>()?;
     shape.reverse();
     Some((name, shape, reader.field()?, size(reader)?))
+}
+
+fn unknown_format(id: u32) -> String {
+    let name = match id {
+        16 => "IQ2_XXS",
+        17 => "IQ2_XS",
+        18 => "IQ3_XXS",
+        19 => "IQ1_S",
+        22 => "IQ2_S",
+        29 => "IQ1_M",
+        40 => "NVFP4",
+        _ => return format!("format number {id}"),
+    };
+    format!("the format {name}")
 }
 
 /// Every element type with its number in a file.

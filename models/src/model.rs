@@ -2,26 +2,123 @@
 
 use std::path::{Path, PathBuf};
 
-use tensorkiln_ir::language::{Limits, TextConfig};
+use tensorkiln_ir::language::{BEST, LOGITS, Limits, TextConfig};
 use tensorkiln_ir::{Graph, Weights};
 
+use crate::architectures::{Architecture, Body};
+use crate::blocks::{Scope, Step, rope};
+use crate::embedding::{self, Embedding, Pooling};
 use crate::gguf::Gguf;
-use crate::{Error, Result};
+use crate::{Config, Error, Result, folder, hub, vocabulary};
 
 /// A model whose files are mapped. No weight is read until it is asked for.
+///
+/// ```no_run
+/// use tensorkiln_ir::language::Limits;
+///
+/// let model = tensorkiln_models::Model::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
+/// println!("{}", model.graph(&Limits::new(2048, 1))?);
+/// # Ok::<(), tensorkiln_models::Error>(())
+/// ```
 pub struct Model {
-    gguf: Gguf,
+    pub(crate) gguf: Gguf,
+    /// The `config.json` of a model that is a folder.
+    pub(crate) config: Option<Config>,
+    architecture: String,
+    context: usize,
 }
 
 impl Model {
-    /// Opens a GGUF file, a folder of safetensors, or a Hugging Face name.
+    /// Opens a GGUF file, a folder of safetensors, or a Hugging Face name, which is downloaded if
+    /// the cache lacks it. `owner/repository:q8_0` picks one GGUF file of a repository.
     pub fn open(name_or_path: &str) -> Result<Model> {
-        Gguf::open(Path::new(name_or_path)).map(|gguf| Model { gguf })
+        let mut path = PathBuf::from(name_or_path);
+        if let Some(name) = hub::Name::parse(name_or_path).filter(|_| !path.exists()) {
+            path = name.fetch()?;
+        }
+        if path.is_file() && path.extension().is_some_and(|end| end == "safetensors") {
+            path = Path::new(".").join(path).with_file_name("");
+        }
+        let (gguf, config) = match path.is_dir() {
+            true => folder::open(&path).map(|(gguf, config)| (gguf, Some(config)))?,
+            false => (Gguf::open(&path)?, None),
+        };
+        let architecture: String = gguf.metadata.require("general.architecture")?;
+        let context = (gguf.metadata).get(&format!("{architecture}.context_length"))?;
+        Ok(Model {
+            context: context.unwrap_or(usize::from(u16::MAX)),
+            gguf,
+            config,
+            architecture,
+        })
     }
 
-    /// Its graph.
-    pub fn graph(&self, _limits: &Limits) -> Result<Graph> {
-        Err(Error::Unsupported("this architecture".into()))
+    /// Its architecture, by GGUF's name for it.
+    pub fn architecture(&self) -> &str {
+        &self.architecture
+    }
+
+    pub(crate) fn body(&self) -> Result<Body> {
+        Ok(Architecture::named(&self.architecture)?.body)
+    }
+
+    /// Refuses a task that is not this model's.
+    pub(crate) fn cannot(&self, task: &str) -> Error {
+        Error::Invalid(format!("a {} model cannot {task}", self.architecture))
+    }
+
+    /// The graph of a step that predicts tokens: see [`tensorkiln_ir::language`].
+    pub fn graph(&self, limits: &Limits) -> Result<Graph> {
+        let Body::Decoder(layers) = self.body()? else {
+            return Err(self.cannot("generate text"));
+        };
+        let needed = |name: &str| !rope::FACTORS.contains(&name);
+        Scope::graph(&self.gguf, needed, |w| {
+            let hidden = layers(w, &Step::new(w.builder, limits, false))?;
+            let head = if w.has("output") {
+                "output"
+            } else {
+                "token_embd"
+            };
+            let mut logits = w.biased("output", hidden.matmul(w.get(head)));
+            if let Some(cap) = w
+                .setting("final_logit_softcapping")?
+                .filter(|&cap: &f64| cap > 0.0)
+            {
+                logits = (logits / cap).tanh() * cap;
+            }
+            w.builder.output(LOGITS, logits);
+            w.builder.output(BEST, logits.argmax());
+            Ok(())
+        })
+    }
+
+    /// The graph of a step that gives the hidden states of whole texts: see [`embedding`].
+    pub fn embedding_graph(&self, limits: &Limits) -> Result<Graph> {
+        let (layers, causal) = match self.body()? {
+            Body::Decoder(layers) => (layers, true),
+            Body::Encoder(layers) => (layers, false),
+        };
+        let head = |name: &str| name.starts_with("output.") || name.starts_with("cls");
+        let needed = |name: &str| !rope::FACTORS.contains(&name) && !head(name);
+        Scope::graph(&self.gguf, needed, |w| {
+            let mut step = Step::new(w.builder, limits, true);
+            if !w.setting("attention.causal")?.unwrap_or(causal) {
+                step.cache.view[2] = w.builder.input(embedding::LAST, step.positions.ty());
+            }
+            w.builder.output(embedding::HIDDEN, layers(w, &step)?);
+            Ok(())
+        })
+    }
+
+    /// Its own way to make a text's vector. One that names none gets the mean if it is an encoder,
+    /// and else the last token, which alone has seen the whole text.
+    pub fn embedding(&self) -> Result<Embedding> {
+        let pooling = match self.body()? {
+            Body::Encoder(_) => Pooling::Mean,
+            _ => Pooling::Last,
+        };
+        Embedding::read(&self.gguf.metadata, &self.architecture, pooling)
     }
 
     /// The data of the graph's weights.
@@ -31,12 +128,27 @@ impl Model {
 
     /// Its tokenizer and chat template, if it has them.
     pub fn text(&self) -> Result<Option<TextConfig>> {
-        Ok(None)
+        match &self.config {
+            Some(config) => vocabulary::from_folder(config.folder(), self.context),
+            None => vocabulary::from_gguf(&self.gguf.metadata, self.context),
+        }
     }
 
     /// The number of positions that it was trained for.
     pub fn context(&self) -> usize {
-        0
+        self.context
+    }
+
+    /// The number of tokens that it has embeddings for.
+    pub fn vocabulary(&self) -> usize {
+        let table = self.gguf.tensors.0.get("token_embd.weight");
+        let rows = table.and_then(|table| table.ty.shape.first());
+        rows.map_or(0, |rows| rows.bound)
+    }
+
+    /// Whether it predicts tokens, so that it has a [`graph`](Self::graph).
+    pub fn generates(&self) -> bool {
+        matches!(self.body(), Ok(Body::Decoder(_)))
     }
 
     /// The files that it was read from.

@@ -57,7 +57,8 @@ impl Stored {
         if count.is_none_or(|count| count > 1 << 40) {
             return Err(format!("has the impossible shape {:?}", ty.bounds()));
         }
-        if ty.shape.last().map_or(1, |dim| dim.bound) % ty.dtype.block() != 0 {
+        let width = ty.shape.last().map_or(1, |dim| dim.bound);
+        if !width.is_multiple_of(ty.dtype.block()) {
             return Err(format!("has rows that are not whole {} blocks", ty.dtype));
         }
         let (end, length) = (start.saturating_add(ty.bytes()), map.len());
