@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{engine, ir, models, runtime};
+use crate::{engine, ir, media, models, runtime};
 
 /// Any failure of this library or of the crates that it joins.
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +17,8 @@ pub enum Error {
     Request(String),
     #[error(transparent)]
     Model(#[from] models::Error),
+    #[error(transparent)]
+    Media(#[from] media::Error),
     #[error(transparent)]
     Graph(#[from] ir::GraphError),
     #[error(transparent)]

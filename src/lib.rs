@@ -24,7 +24,7 @@
 //! | `target` | targets by name or from a file |
 //! | `source` | a model, a graph as text or a `.kiln` file, behind one interface |
 //! | `loader`, `cache` | from a source to an [`Executable`] on this machine, compiling only once |
-//! | `embed` | texts to vectors |
+//! | `embed`, `transcribe` | texts to vectors; speech to text |
 //! | `report` | plans as text, as figures and as pictures |
 
 mod cache;
@@ -35,9 +35,11 @@ mod loader;
 mod report;
 mod source;
 mod target;
+mod transcribe;
 
 pub use tensorkiln_engine as engine;
 pub use tensorkiln_ir as ir;
+pub use tensorkiln_media as media;
 pub use tensorkiln_models as models;
 pub use tensorkiln_runtime as runtime;
 
@@ -51,5 +53,6 @@ pub use report::{
 };
 pub use source::Source;
 pub use target::target;
+pub use transcribe::{Segment, Transcriber};
 pub use tensorkiln_passes::Options;
 pub use tensorkiln_runtime::{Artifact, Choice, Context, Executable};

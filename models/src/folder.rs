@@ -28,7 +28,14 @@ pub(crate) const SETTINGS: [&str; 10] = [
 ];
 
 /// What task heads and multimodal models put before the names of the model that they wrap.
-const WRAPPERS: [&str; 4] = ["model", "language_model", "transformer", "bert"];
+const WRAPPERS: [&str; 6] = [
+    "model",
+    "language_model",
+    "transformer",
+    "bert",
+    "vit",
+    "resnet",
+];
 /// Tensors whose names hold one of these are no part of the graph.
 const IGNORED: [&str; 5] = [
     "vision_tower.",
@@ -110,6 +117,9 @@ fn read_safetensors(path: &Path, tensors: &mut Tensors) -> Result<()> {
     }
     Ok(())
 }
+
+/// Pairs of a name in a folder and the name in GGUF.
+pub(crate) type Names = &'static [(&'static str, &'static str)];
 
 /// A folder on its way into GGUF's terms.
 pub(crate) struct Import {

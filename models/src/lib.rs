@@ -11,7 +11,7 @@
 //! | `architectures/` | one file for each family of models |
 //! | `blocks/` | what those share: weights by name, attention, RoPE, the KV cache |
 //! | [`vocabulary`] | tokenizers and chat templates |
-//! | [`embedding`] | pooling of hidden states |
+//! | [`embedding`], [`vision`], [`speech`] | what those tasks need beside a graph |
 //! | `quantize/` | writes GGUF files with smaller weights |
 
 mod architectures;
@@ -25,7 +25,9 @@ mod hub;
 mod metadata;
 mod model;
 mod quantize;
+pub mod speech;
 mod tensors;
+pub mod vision;
 pub mod vocabulary;
 
 use config::Config;

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use tensorkiln_ir::language::{BEST, LOGITS, Limits, TextConfig};
-use tensorkiln_ir::{Graph, Weights};
+use tensorkiln_ir::{DType, Graph, Type, Weights};
 
-use crate::architectures::{Architecture, Body};
+use crate::architectures::{Architecture, Body, Layers, whisper};
 use crate::blocks::{Scope, Step, rope};
 use crate::embedding::{self, Embedding, Pooling};
 use crate::gguf::Gguf;
+use crate::vision::PIXELS;
 use crate::{Config, Error, Result, folder, hub, vocabulary};
 
 /// A model whose files are mapped. No weight is read until it is asked for.
@@ -67,11 +68,34 @@ impl Model {
         Error::Invalid(format!("a {} model cannot {task}", self.architecture))
     }
 
-    /// The graph of a step that predicts tokens: see [`tensorkiln_ir::language`].
+    /// Its graph: a step of a [language model](tensorkiln_ir::language), a text encoder's
+    /// [`embedding_graph`](Self::embedding_graph), an image [classifier](crate::vision), or the
+    /// encoder of a [speech](crate::speech) model. The last two ignore `limits`.
     pub fn graph(&self, limits: &Limits) -> Result<Graph> {
-        let Body::Decoder(layers) = self.body()? else {
-            return Err(self.cannot("generate text"));
-        };
+        match self.body()? {
+            Body::Decoder(layers) => self.language_graph(layers, limits),
+            Body::Encoder(_) => self.embedding_graph(limits),
+            Body::Classifier(logits) => Scope::graph(
+                &self.gguf,
+                |_| true,
+                |w| {
+                    let [width, height] = self.framing()?.size.map(|side| side as usize);
+                    let pixels = w
+                        .builder
+                        .input(PIXELS, Type::new(DType::F32, [height, width, 3]));
+                    w.builder.output(LOGITS, logits(w, pixels)?);
+                    Ok(())
+                },
+            ),
+            Body::Transcriber => Scope::graph(
+                &self.gguf,
+                |name| name.starts_with("encoder."),
+                whisper::encoder,
+            ),
+        }
+    }
+
+    fn language_graph(&self, layers: Layers, limits: &Limits) -> Result<Graph> {
         let needed = |name: &str| !rope::FACTORS.contains(&name);
         Scope::graph(&self.gguf, needed, |w| {
             let hidden = layers(w, &Step::new(w.builder, limits, false))?;
@@ -98,6 +122,7 @@ impl Model {
         let (layers, causal) = match self.body()? {
             Body::Decoder(layers) => (layers, true),
             Body::Encoder(layers) => (layers, false),
+            _ => return Err(self.cannot("embed text")),
         };
         let head = |name: &str| name.starts_with("output.") || name.starts_with("cls");
         let needed = |name: &str| !rope::FACTORS.contains(&name) && !head(name);
@@ -146,7 +171,7 @@ impl Model {
         rows.map_or(0, |rows| rows.bound)
     }
 
-    /// Whether it predicts tokens, so that it has a [`graph`](Self::graph).
+    /// Whether it is a language model that predicts the next token.
     pub fn generates(&self) -> bool {
         matches!(self.body(), Ok(Body::Decoder(_)))
     }

@@ -54,7 +54,7 @@ impl Stored {
     /// The tensor at `start` in a file, or what is wrong with it.
     pub(crate) fn mapped(ty: Type, map: &Arc<Mmap>, start: usize) -> Result<Self, String> {
         let count = (ty.shape.iter()).try_fold(1usize, |count, dim| count.checked_mul(dim.bound));
-        if count.is_none_or(|count| count > 1 << 40) {
+        if count.is_none_or(|count| count == 0 || count > 1 << 40) {
             return Err(format!("has the impossible shape {:?}", ty.bounds()));
         }
         let width = ty.shape.last().map_or(1, |dim| dim.bound);
@@ -72,7 +72,7 @@ impl Stored {
     }
 
     /// A tensor with one axis.
-    pub fn vector(values: &[f32]) -> Self {
+    pub(crate) fn vector(values: &[f32]) -> Self {
         Stored {
             ty: Type::new(DType::F32, [values.len()]),
             data: Data::Owned(bytemuck::cast_slice(values).to_vec()),
@@ -80,13 +80,26 @@ impl Stored {
     }
 
     /// A tensor of the float type `ty` that `derive` computes from this one when it is first read.
-    pub fn derive(
+    pub(crate) fn derive(
         self,
         ty: Type,
         derive: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static,
     ) -> Self {
         let data = Data::Derived(Box::new(self), Arc::new(derive), OnceLock::new());
         Stored { ty, data }
+    }
+
+    /// A tensor of the type `ty` in which each matrix `[rows, columns]` of this one is transposed.
+    pub(crate) fn transpose(self, ty: Type, rows: usize, columns: usize) -> Self {
+        self.derive(ty, move |values| {
+            let mut moved = Vec::with_capacity(values.len());
+            for matrix in values.chunks_exact(rows * columns) {
+                for column in 0..columns {
+                    moved.extend(matrix[column..].iter().step_by(columns));
+                }
+            }
+            moved
+        })
     }
 
     /// Its elements as its type encodes them.

@@ -4,7 +4,7 @@ use tensorkiln_ir::Tensor;
 
 use crate::Result;
 use crate::blocks::{Heads, Scope, Step};
-use crate::folder::Import;
+use crate::folder::{Import, Names};
 
 pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g>> {
     let epsilon = w.require("attention.layer_norm_epsilon")?;
@@ -23,7 +23,7 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
 }
 
 #[rustfmt::skip]
-const NAMES: &[(&str, &str)] = &[
+const NAMES: Names = &[
     ("embeddings.word_embeddings", "token_embd"),
     ("embeddings.position_embeddings", "position_embd"),
     ("embeddings.token_type_embeddings", "token_types"),

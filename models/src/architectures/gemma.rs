@@ -4,7 +4,7 @@ use serde_json::json;
 use tensorkiln_ir::{DType, Number, Pairing, Tensor, Type};
 
 use crate::blocks::{Heads, Rope, Scope, Step};
-use crate::folder::Import;
+use crate::folder::{Import, Names};
 use crate::{Error, Result};
 
 pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g>> {
@@ -43,7 +43,7 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
     Ok(w.rms_norm("output_norm", x, epsilon))
 }
 
-const NAMES: &[(&str, &str)] = &[
+const NAMES: Names = &[
     (
         "layers.#.post_attention_layernorm",
         "blk.#.post_attention_norm",

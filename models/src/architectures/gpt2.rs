@@ -2,25 +2,44 @@
 
 use tensorkiln_ir::{Tensor, Type};
 
-use crate::blocks::{Heads, Scope, Step};
-use crate::folder::Import;
+use crate::blocks::{Cache, Heads, Scope, Step};
+use crate::folder::{Import, Names};
 use crate::{Error, Result, Stored};
 
 pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g>> {
     let epsilon = w.require("attention.layer_norm_epsilon")?;
     let mut x = w.get("token_embd").gather(step.tokens) + step.place(w.get("position_embd"))?;
     for w in &w.layers()? {
-        let heads = Heads::read(w, 0)?;
-        let projected = heads.project(w, w.layer_norm("attn_norm", x, epsilon));
-        let attended = step.cache.attend(w, projected, heads.attention);
-        x = step.narrow(w, x + w.linear("attn_output", attended));
-        let h = w.linear("ffn_up", w.layer_norm("ffn_norm", x, epsilon));
-        x = x + w.linear("ffn_down", h.gelu_tanh());
+        x = step.narrow(w, x + attention(w, &step.cache, x, epsilon)?);
+        x = x + feed_forward(w, x, epsilon, Tensor::gelu_tanh);
     }
     Ok(w.layer_norm("output_norm", x, epsilon))
 }
 
-const NAMES: &[(&str, &str)] = &[
+/// What the first half of a layer adds to `x`.
+pub(super) fn attention<'g>(
+    w: &Scope<'_, 'g>,
+    cache: &Cache<'g>,
+    x: Tensor<'g>,
+    epsilon: f64,
+) -> Result<Tensor<'g>> {
+    let heads = Heads::read(w, 0)?;
+    let projected = heads.project(w, w.layer_norm("attn_norm", x, epsilon));
+    Ok(w.linear("attn_output", cache.attend(w, projected, heads.attention)))
+}
+
+/// What the second half adds.
+pub(super) fn feed_forward<'g>(
+    w: &Scope<'_, 'g>,
+    x: Tensor<'g>,
+    epsilon: f64,
+    activation: fn(Tensor<'g>) -> Tensor<'g>,
+) -> Tensor<'g> {
+    let h = w.linear("ffn_up", w.layer_norm("ffn_norm", x, epsilon));
+    w.linear("ffn_down", activation(h))
+}
+
+const NAMES: Names = &[
     ("wte", "token_embd"),
     ("wpe", "position_embd"),
     ("ln_f", "output_norm"),
@@ -67,8 +86,5 @@ fn transpose(matrix: Stored) -> Stored {
         return matrix;
     };
     let ty = Type::new(matrix.ty.dtype, [columns, rows]);
-    matrix.derive(ty, move |values| {
-        let column = |column| values.iter().skip(column).step_by(columns).copied();
-        (0..columns).flat_map(column).collect()
-    })
+    matrix.transpose(ty, rows, columns)
 }

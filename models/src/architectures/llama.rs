@@ -5,7 +5,7 @@ use serde_json::json;
 use tensorkiln_ir::{DType, Pairing, Tensor};
 
 use crate::blocks::{Heads, Rope, Scope, Step, rope};
-use crate::folder::Import;
+use crate::folder::{Import, Names};
 use crate::{Error, Result, Stored};
 
 pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g>> {
@@ -48,7 +48,7 @@ fn sharpness<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Option<Tensor<'g>
     Ok((step.limits.context > original).then(|| sharpness.reshape_last(0, &[1, 1])))
 }
 
-const NAMES: &[(&str, &str)] = &[
+const NAMES: Names = &[
     ("embed_tokens", "token_embd"),
     ("norm", "output_norm"),
     ("lm_head", "output"),
@@ -68,7 +68,7 @@ const NAMES: &[(&str, &str)] = &[
 ];
 
 /// The sizes that most of transformers' models name alike.
-pub(super) const SIZES: &[(&str, &str)] = &[
+pub(super) const SIZES: Names = &[
     ("num_hidden_layers", "block_count"),
     ("max_position_embeddings", "context_length"),
     ("hidden_size", "embedding_length"),

@@ -4,6 +4,9 @@ mod bert;
 mod gemma;
 mod gpt2;
 mod llama;
+mod resnet;
+mod vit;
+pub(crate) mod whisper;
 
 use tensorkiln_ir::Tensor;
 
@@ -21,6 +24,10 @@ pub(crate) enum Body {
     Decoder(Layers),
     /// Reads a whole text at once.
     Encoder(Layers),
+    /// Gives the logits of an image's classes.
+    Classifier(for<'g> fn(&Scope<'_, 'g>, Tensor<'g>) -> Result<Tensor<'g>>),
+    /// Turns speech into text, with two graphs.
+    Transcriber,
 }
 
 pub(crate) struct Architecture {
@@ -50,6 +57,7 @@ const fn row(
 const LLAMA: Body = Body::Decoder(llama::layers);
 const GEMMA: Body = Body::Decoder(gemma::layers);
 
+#[rustfmt::skip]
 const ARCHITECTURES: &[Architecture] = &[
     row("llama", &["llama", "mistral"], llama::import, LLAMA),
     row("mistral3", &["ministral3"], llama::import, LLAMA),
@@ -60,6 +68,9 @@ const ARCHITECTURES: &[Architecture] = &[
     row("gemma3", &["gemma3_text"], gemma::import, GEMMA),
     row("gpt2", &["gpt2"], gpt2::import, Body::Decoder(gpt2::layers)),
     row("bert", &["bert"], bert::import, Body::Encoder(bert::layers)),
+    row("vit", &["vit"], vit::import, Body::Classifier(vit::logits)),
+    row("resnet", &["resnet"], resnet::import, Body::Classifier(resnet::logits)),
+    row("whisper", &["whisper"], whisper::import, Body::Transcriber),
 ];
 
 impl Architecture {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use tensorkiln_ir::language::PAGE;
-use tensorkiln_ir::{Attention, Builder, DType, Function, Reducer, Tensor, Type};
+use tensorkiln_ir::{Attention, Builder, DType, Dim, Function, Reducer, Tensor, Type};
 
 use super::Scope;
 
@@ -38,17 +38,16 @@ impl<'g> Cache<'g> {
         }
     }
 
-    /// A cache for one sequence of `length` rows, all of which each query sees.
-    pub fn whole(builder: &'g Builder, length: usize) -> Self {
-        let pages = length.div_ceil(PAGE);
-        let slots = builder.iota(length);
+    /// A cache for one sequence of `rows`, all of which each of the `queries` sees.
+    pub fn whole(builder: &'g Builder, rows: Dim, queries: Dim, kept: bool) -> Self {
+        let pages = rows.bound.div_ceil(PAGE);
         let table = builder.iota(pages).unsqueeze(0);
-        let each = |value: usize| builder.constant([value as f64], slots.ty());
+        let each = |value| builder.constant([value as f64], Type::new(DType::I32, [queries]));
         Cache {
             pages,
-            view: [table, each(0), each(length.saturating_sub(1))],
-            slots,
-            reused: Some(RefCell::default()),
+            view: [table, each(0), each(rows.bound - 1)],
+            slots: builder.iota(rows),
+            reused: (!kept).then(RefCell::default),
         }
     }
 

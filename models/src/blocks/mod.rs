@@ -2,6 +2,7 @@
 
 mod attention;
 mod cache;
+pub(crate) mod convolution;
 pub(crate) mod rope;
 mod scope;
 mod step;

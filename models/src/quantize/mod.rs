@@ -67,12 +67,11 @@ impl Model {
     }
 
     fn metadata_for(&self, mix: Mix) -> Result<gguf::Metadata> {
+        if !matches!(self.body()?, Body::Decoder(_) | Body::Encoder(_)) {
+            return Err(self.cannot("be written as GGUF"));
+        }
         // A model whose graph cannot be built would give a file that nothing can run.
-        let limits = Limits::new(1, 1);
-        match self.body()? {
-            Body::Decoder(_) => self.graph(&limits)?,
-            _ => self.embedding_graph(&limits)?,
-        };
+        self.graph(&Limits::new(1, 1))?;
         let mut metadata = self.gguf.metadata.clone();
         metadata.remove("split.");
         metadata.remove("general.alignment");

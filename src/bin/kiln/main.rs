@@ -3,6 +3,7 @@
 mod arguments;
 mod bench;
 mod cache;
+mod classify;
 mod compile;
 mod devices;
 mod embed;
@@ -19,6 +20,7 @@ mod serve;
 mod terminal;
 mod text;
 mod tokenize;
+mod transcribe;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -52,6 +54,8 @@ enum Command {
     Bench(bench::Args),
     Tokenize(tokenize::Args),
     Embed(embed::Args),
+    Classify(classify::Args),
+    Transcribe(transcribe::Args),
     Quantize(quantize::Args),
     Perplexity(perplexity::Args),
     Eval(eval::Args),
@@ -71,6 +75,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Bench(args) => bench::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Embed(args) => embed::run(args),
+        Command::Classify(args) => classify::run(args),
+        Command::Transcribe(args) => transcribe::run(args),
         Command::Quantize(args) => quantize::run(args),
         Command::Perplexity(args) => perplexity::run(args),
         Command::Eval(args) => eval::run(args),
