@@ -5,8 +5,8 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use std::panic::Location;
 
 use crate::{
-    Attention, DType, Dim, Function, Graph, GraphError, Node, Number, Op, Pairing, Reducer, Symbol,
-    Type, Value,
+    Attention, DType, Derived, Dim, Function, Graph, GraphError, Node, Number, Op, Pairing,
+    Reducer, Symbol, Type, Value, Window,
 };
 
 /// Collects a [`Graph`]. A mistake does not interrupt building: [`finish`](Self::finish) reports
@@ -80,6 +80,22 @@ impl Builder {
         Tensor {
             builder: self,
             value: Value(nodes.len() - 1),
+        }
+    }
+
+    /// The type that an op's definition gives for operands of these types.
+    pub(crate) fn type_of(self, op: &Derived, operands: &[&Type]) -> Result<Type, String> {
+        let operand = |&ty: &&Type| {
+            self.push(Node {
+                op: Op::Iota,
+                operands: Vec::new(),
+                ty: ty.clone(),
+            })
+        };
+        let defined = op.define(&operands.iter().map(operand).collect::<Vec<_>>());
+        match self.error.take() {
+            Some(error) => Err(format!("in its definition, {}", error.reason)),
+            None => defined.map(Tensor::ty),
         }
     }
 
@@ -189,8 +205,8 @@ impl<'g> Tensor<'g> {
 
     /// Applies an op that takes this tensor alone, such as [`Op::Gelu`].
     #[track_caller]
-    pub fn apply(self, op: Op) -> Self {
-        self.builder.apply(op, &[self], None)
+    pub fn apply(self, op: impl Into<Op>) -> Self {
+        self.builder.apply(op.into(), &[self], None)
     }
 
     #[track_caller]
@@ -302,6 +318,18 @@ impl<'g> Tensor<'g> {
         self.builder.apply(Op::Map(function), &operands, None)
     }
 
+    /// The larger of each element and `limit`.
+    #[track_caller]
+    pub fn at_least(self, limit: f64) -> Self {
+        self.map(Function::Max, &[self.scalar(limit)])
+    }
+
+    /// The smaller of each element and `limit`.
+    #[track_caller]
+    pub fn at_most(self, limit: f64) -> Self {
+        self.map(Function::Min, &[self.scalar(limit)])
+    }
+
     /// `yes` where this integer tensor is not 0, else `no`.
     #[track_caller]
     pub fn select(self, yes: Self, no: Self) -> Self {
@@ -338,6 +366,13 @@ impl<'g> Tensor<'g> {
     #[track_caller]
     pub fn matmul(self, weight: Self) -> Self {
         self.builder.apply(Op::MatMul, &[self, weight], None)
+    }
+
+    /// Slides `filters` over this signal or image: see [`Derived::Convolve`].
+    #[track_caller]
+    pub fn convolve(self, filters: Self, window: Window) -> Self {
+        let op = Derived::Convolve(window).into();
+        self.builder.apply(op, &[self, filters], None)
     }
 
     /// Divides by the root mean square of the last axis.
@@ -410,6 +445,7 @@ methods! {
     log => Op::Map(Function::Log),
     sin => Op::Map(Function::Sin),
     cos => Op::Map(Function::Cos),
+    relu => Derived::Relu,
     sigmoid => Op::Sigmoid,
     silu => Op::Silu,
     tanh => Op::Tanh,

@@ -1,6 +1,6 @@
 //! The typing rule of each op.
 
-use crate::{DType, Dim, Function, Op, Type};
+use crate::{Builder, DType, Dim, Function, Op, Type};
 
 /// The most axes that a tensor may have.
 const MAX_RANK: usize = 8;
@@ -77,6 +77,7 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], declared: Option<&Type>) -> Res
             require!(settings.window != Some(0), "needs a window of at least 1");
             attention(queries, [keys, values], table, [sequences, last])?
         }
+        (Op::Derived(derived), _) => Builder::default().type_of(derived, operands)?,
         _ => return Err(format!("does not take {} operands", operands.len())),
     };
     check_size(&ty, MAX_ELEMENTS).map(|()| ty)

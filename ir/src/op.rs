@@ -4,6 +4,8 @@ use std::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::Derived;
+
 /// An `f64` that compares by its bits, so that ops and expressions can be hashed.
 #[derive(Clone, Copy, Debug)]
 pub struct Number(pub f64);
@@ -254,6 +256,9 @@ pub enum Op {
     /// A function of the elements of operands that have one shape.
     #[serde(untagged)]
     Map(Function),
+    /// One of the ops that are run by their definitions alone.
+    #[serde(untagged)]
+    Derived(Derived),
 }
 
 impl Op {

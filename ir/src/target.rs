@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Tier, Tile};
+use crate::{Tier, Tile, gpus};
 
 /// One of a target's devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -50,6 +50,13 @@ impl Cpu {
         features
             .iter()
             .all(|&feature| self.features.contains(feature))
+    }
+
+    fn arm() -> Cpu {
+        Cpu {
+            architecture: "aarch64".into(),
+            features: BTreeSet::new(),
+        }
     }
 
     fn x86(features: &[&[&str]]) -> Cpu {
@@ -145,6 +152,13 @@ impl Target {
         "amx",
         "vulkan-min",
         "h100",
+        "geforce",
+        "rdna3",
+        "gcn",
+        "arc",
+        "apple",
+        "mali",
+        "adreno",
     ];
 
     /// A target by its name.
@@ -156,7 +170,14 @@ impl Target {
             "avx512" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX512]), vec![]),
             "amx" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX512, Cpu::AMX]), vec![]),
             "vulkan-min" => (Cpu::x86(&[]), vec![Gpu::default()]),
-            "h100" => (Cpu::x86(&[Cpu::AVX2]), vec![h100()]),
+            "h100" => (Cpu::x86(&[Cpu::AVX2]), vec![gpus::h100()]),
+            "geforce" => (Cpu::x86(&[Cpu::AVX2]), vec![gpus::geforce()]),
+            "rdna3" => (Cpu::x86(&[Cpu::AVX2]), vec![gpus::rdna3()]),
+            "gcn" => (Cpu::x86(&[Cpu::AVX2]), vec![gpus::gcn()]),
+            "arc" => (Cpu::x86(&[Cpu::AVX2]), vec![gpus::arc()]),
+            "apple" => (Cpu::arm(), vec![gpus::apple()]),
+            "mali" => (Cpu::arm(), vec![gpus::mali()]),
+            "adreno" => (Cpu::arm(), vec![gpus::adreno()]),
             _ => return None,
         };
         Some(Target { cpu, gpus })
@@ -167,25 +188,5 @@ impl Target {
         (0..self.gpus.len())
             .map(Device::Vulkan)
             .chain([Device::Cpu])
-    }
-}
-
-fn h100() -> Gpu {
-    Gpu {
-        name: "NVIDIA H100".into(),
-        memory: 72 << 30,
-        max_buffer: (4 << 30) - (2 << 20),
-        shared_memory: 48 << 10,
-        max_threads: 1024,
-        subgroup: Some(32),
-        integer_dot: true,
-        f16: true,
-        coopmat: vec![[16, 16, 16], [16, 8, 16], [16, 8, 8]],
-        fragments: true,
-        units: 132,
-        bandwidth: 3_050,
-        gigaflops: 620_000,
-        barrier_nanoseconds: 2_600,
-        ..Gpu::default()
     }
 }
