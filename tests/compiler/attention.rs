@@ -1,0 +1,215 @@
+//! Attention over a paged cache.
+
+use rand::seq::SliceRandom;
+use tensorkiln_ir::language::PAGE;
+use tensorkiln_ir::{Attention, Bucket, DType, Number, Type};
+
+use crate::case::{Case, input, seeded};
+use crate::harness::{check, full};
+
+/// For each sequence of a run: how many positions it had before, and how many tokens it adds.
+type Run = Vec<(usize, usize)>;
+
+#[derive(Clone)]
+struct Shape {
+    heads: usize,
+    kv_heads: usize,
+    key_size: usize,
+    value_size: usize,
+    window: Option<usize>,
+    soft_cap: Option<f64>,
+    /// Multiplies the scores. At 1, they have variance 1.
+    sharpness: f64,
+    causal: bool,
+    cache: DType,
+    runs: Vec<Run>,
+}
+
+impl Shape {
+    fn new(heads: usize, kv_heads: usize, size: usize) -> Self {
+        let mut runs = vec![vec![(0, 1)], vec![(130, 1)], vec![(60, 19)], vec![]];
+        runs.extend(full().then(|| vec![(63, 1), (64, 2), (0, 1)]));
+        Shape {
+            heads,
+            kv_heads,
+            key_size: size,
+            value_size: size,
+            window: None,
+            soft_cap: None,
+            sharpness: 1.0,
+            causal: true,
+            cache: DType::F16,
+            runs,
+        }
+    }
+
+    fn with(mut self, edit: impl FnOnce(&mut Shape)) -> Self {
+        edit(&mut self);
+        self
+    }
+
+    /// Each run writes the whole cache, with NaN wherever no token looks, and then attends.
+    fn case(&self, name: &str) -> Case {
+        let count = |run: &Run| vec![run.iter().map(|sequence| sequence.1).sum(), run.len()];
+        let lengths: Vec<Vec<usize>> = self.runs.iter().map(count).collect();
+        let [tokens, sequences] = [0, 1].map(|i| lengths.iter().map(|l| l[i]).max().unwrap());
+        let context = self
+            .runs
+            .iter()
+            .flatten()
+            .map(|(past, new)| past + new)
+            .max();
+        let width = context.unwrap().div_ceil(PAGE);
+        let pages = width * sequences + 1;
+        let mut case = Case::new(format!("attention/{name}"), |builder| {
+            let tokens = builder.symbol("tokens", tokens);
+            let sequences = builder.symbol("sequences", sequences);
+            let caches = [("keys", self.key_size), ("values", self.value_size)];
+            let [keys, values] = caches.map(|(name, size)| {
+                let rows = input(
+                    builder,
+                    name,
+                    DType::F32,
+                    pages * PAGE,
+                    &[self.kv_heads, size],
+                );
+                let ty = Type::new(self.cache, [pages, PAGE, self.kv_heads, size]);
+                let cache = builder.state(&format!("cached {name}"), ty);
+                cache.scatter(builder.iota(pages * PAGE), rows)
+            });
+            let queries = input(
+                builder,
+                "queries",
+                DType::F32,
+                tokens,
+                &[self.heads, self.key_size],
+            );
+            let table = input(builder, "table", DType::I32, sequences, &[width]);
+            let [owners, last] =
+                ["owners", "last"].map(|n| input(builder, n, DType::I32, tokens, &[]));
+            let settings = Attention {
+                scale: Number(self.sharpness / (self.key_size as f64).sqrt()),
+                window: self.window,
+                soft_cap: self.soft_cap.map(Number),
+            };
+            builder.output(
+                "y",
+                queries.attention(settings, [keys, values, table, owners, last]),
+            );
+        })
+        .runs(lengths.clone());
+        // One token, a few, and the rest.
+        let few = lengths.iter().filter(|l| (2..=8).contains(&l[0])).max();
+        let buckets = [vec![1, 1]].into_iter().chain(few.cloned());
+        case.buckets = buckets
+            .chain([vec![tokens, sequences]])
+            .map(Bucket)
+            .collect();
+        case.buckets.dedup();
+
+        let mut random = seeded(name);
+        for (step, run) in case.steps.iter_mut().zip(&self.runs) {
+            let mut table: Vec<usize> = (0..pages).collect();
+            table.shuffle(&mut random);
+            table.truncate(run.len() * width);
+            let (mut owners, mut lasts, mut seen) = (vec![], vec![], vec![false; pages * PAGE]);
+            for (owner, &(past, new)) in run.iter().enumerate() {
+                for position in past..past + new {
+                    let last = if self.causal {
+                        position
+                    } else {
+                        past + new - 1
+                    };
+                    for at in (0..=last).rev().take(self.window.unwrap_or(usize::MAX)) {
+                        seen[table[owner * width + at / PAGE] * PAGE + at % PAGE] = true;
+                    }
+                    owners.push(owner);
+                    lasts.push(last);
+                }
+            }
+            for (name, values) in [("table", table), ("owners", owners), ("last", lasts)] {
+                step.inputs
+                    .insert(name.into(), values.iter().map(|&v| v as f64).collect());
+            }
+            for name in ["keys", "values"] {
+                let rows = step.inputs.get_mut(name).unwrap();
+                let size = rows.len() / seen.len();
+                for (i, x) in rows.iter_mut().enumerate() {
+                    *x = if seen[i / size] {
+                        self.cache.round(*x)
+                    } else {
+                        f64::NAN
+                    };
+                }
+            }
+        }
+        case
+    }
+}
+
+#[test]
+fn head_sizes() {
+    let sizes: &[usize] = if full() {
+        &[32, 40, 64, 80, 96, 112, 128, 192, 256]
+    } else {
+        &[32, 80, 256]
+    };
+    let equal = sizes.iter().map(|&size| (size, size));
+    let unequal = [(72, 40), (320, 256), (576, 512)]
+        .into_iter()
+        .take(if full() { 3 } else { 1 });
+    check(equal.chain(unequal).map(|(keys, values)| {
+        let shape = Shape::new(2, 1, keys).with(|shape| shape.value_size = values);
+        shape.case(&format!("size-{keys}-{values}"))
+    }));
+}
+
+#[test]
+fn groups_of_heads() {
+    let groups = [(3, 3), (9, 3), (8, 2), (7, 1), (16, 2), (32, 1)].into_iter();
+    check(
+        groups
+            .take(if full() { 6 } else { 2 })
+            .map(|(heads, kv_heads)| {
+                Shape::new(heads, kv_heads, 64).case(&format!("heads-{heads}-{kv_heads}"))
+            }),
+    );
+}
+
+#[test]
+fn masks_and_contexts() {
+    type Edit = fn(&mut Shape);
+    let table: &[(&str, Edit)] = &[
+        ("window", |shape| shape.window = Some(21)),
+        ("soft-cap", |shape| {
+            (shape.soft_cap, shape.sharpness) = (Some(2.0), 3.0)
+        }),
+        ("sharp", |shape| shape.sharpness = 30.0),
+        ("not-causal", |shape| shape.causal = false),
+        ("prompt", |shape| {
+            shape.runs = vec![vec![(0, 131)], vec![(1, 64)]]
+        }),
+        ("sequences", |shape| {
+            let decoding = (0..17).map(|sequence| (sequence * 7, 1)).collect();
+            let mixed = vec![(70, 1), (0, 18), (5, 1), (62, 5), (3, 0), (0, 1)];
+            shape.runs = vec![decoding, mixed, vec![(9, 1), (100, 1), (64, 2)]];
+        }),
+        ("long", |shape| {
+            shape.runs = vec![vec![(4098, 1)], vec![(2, 1)], vec![(2040, 11)]]
+        }),
+        ("long-window", |shape| {
+            (shape.window, shape.runs) = (Some(700), vec![vec![(2500, 1)], vec![(1020, 9)]]);
+        }),
+        ("f32-cache", |shape| shape.cache = DType::F32),
+    ];
+    let rare: &[(&str, Edit)] = &[
+        ("window-of-one", |shape| shape.window = Some(1)),
+        ("bf16-cache", |shape| shape.cache = DType::BF16),
+        ("very-long", |shape| {
+            shape.runs = vec![vec![(33_000, 1)], vec![(17_000, 3)]]
+        }),
+        ("long-prompt", |shape| shape.runs = vec![vec![(0, 300)]]),
+    ];
+    let rows = table.iter().chain(rare.iter().filter(|_| full()));
+    check(rows.map(|(name, edit)| Shape::new(4, 1, 32).with(edit).case(name)));
+}
