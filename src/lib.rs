@@ -25,6 +25,7 @@
 //! | `source` | a model, a graph as text or a `.kiln` file, behind one interface |
 //! | `loader`, `cache` | from a source to an [`Executable`] on this machine, compiling only once |
 //! | `embed`, `transcribe` | texts to vectors; speech to text |
+//! | `shapes` | the lengths of symbols, from the shapes of inputs |
 //! | `report` | plans as text, as figures and as pictures |
 
 mod cache;
@@ -33,6 +34,7 @@ mod embed;
 mod error;
 mod loader;
 mod report;
+mod shapes;
 mod source;
 mod target;
 mod transcribe;
@@ -49,8 +51,9 @@ pub use embed::Embedder;
 pub use error::{Error, Result};
 pub use loader::Loader;
 pub use report::{
-    Counts, DeviceSummary, Dispatch, Stage, Summary, describe, dispatches, listing, size, snapshot,
+    Counts, DeviceSummary, Dispatch, Stage, Summary, describe, dispatches, dot, html, listing, size, snapshot,
 };
+pub use shapes::Lengths;
 pub use source::Source;
 pub use target::target;
 pub use transcribe::{Segment, Transcriber};

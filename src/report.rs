@@ -5,11 +5,14 @@
 //! | `summary` | queries: memory, counts, and which dispatch touches which tensor |
 //! | `describe` | a kernel and its configuration, in one line |
 //! | `fused` | a kernel's expressions in full |
-//! | `listing` | a plan's steps, with repeated layers folded |
+//! | `rows`, `listing` | a plan's steps in words; as text with repeated layers folded |
+//! | `picture` | the same as a web page, and for Graphviz |
 
 mod describe;
 mod fused;
 mod listing;
+mod picture;
+mod rows;
 mod summary;
 
 use std::collections::HashSet;
@@ -18,6 +21,7 @@ use crate::ir::{Device, Graph, Plan, Target};
 use crate::{Error, Options, Result};
 pub use describe::describe;
 pub use listing::listing;
+pub use picture::{dot, html};
 pub use summary::{Counts, DeviceSummary, Dispatch, Summary, dispatches};
 
 /// How far a graph is lowered.

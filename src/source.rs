@@ -22,7 +22,7 @@ pub struct Source {
 
 enum Kind {
     Model(Box<Model>),
-    Graph(Graph, HashMap<String, Vec<u8>>),
+    Graph(Graph, Box<dyn Weights + Send>),
     Compiled(Artifact),
 }
 
@@ -43,7 +43,7 @@ impl Source {
         } else if is_graph(&head) {
             let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
             let graph = text.parse().map_err(|error| Error::file(path, error))?;
-            Kind::Graph(graph, HashMap::new())
+            Kind::Graph(graph, Box::new(HashMap::new()))
         } else {
             Kind::Model(Box::new(Model::open(name)?))
         };
@@ -69,10 +69,20 @@ impl Source {
         Ok(())
     }
 
-    /// Gives a graph as text one of its weights.
-    pub fn set_weight(&mut self, name: &str, bytes: Vec<u8>) -> Result<()> {
+    /// A graph in memory, with its weights.
+    pub fn from_graph(name: &str, graph: Graph, weights: impl Weights + Send + 'static) -> Source {
+        Source {
+            name: name.into(),
+            kind: Kind::Graph(graph, Box::new(weights)),
+            files: Vec::new(),
+            donor: None,
+        }
+    }
+
+    /// Gives a graph as text its weights.
+    pub fn set_weights(&mut self, given: impl Weights + Send + 'static) -> Result<()> {
         match (&mut self.kind, &self.donor) {
-            (Kind::Graph(_, weights), None) => weights.insert(name.into(), bytes),
+            (Kind::Graph(_, weights), None) => *weights = Box::new(given),
             _ => return Err(Error::file(&self.name, "it has weights of its own")),
         };
         Ok(())
@@ -172,7 +182,7 @@ impl Source {
     fn own_weights(&self) -> &dyn Weights {
         match &self.kind {
             Kind::Model(model) => model.weights(),
-            Kind::Graph(_, weights) => weights,
+            Kind::Graph(_, weights) => &**weights,
             Kind::Compiled(artifact) => artifact,
         }
     }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::size;
 use super::summary::distinct;
 use crate::ir::{
-    Body, Expr, ExprId, Exprs, Extent, Kernel, Reducer, Reduction, Selected, Store, Tier,
+    Body, Expr, ExprId, Exprs, Extent, Kernel, Reducer, Reduction, Selected, Store,
 };
 
 /// Ops as their definitions spell them, in prefix form. `_` is a literal, a capital is an operand,
@@ -74,8 +74,7 @@ pub(super) fn parts(selected: &Selected) -> (&'static str, String) {
                 arrows(&[matrix, stored(exprs, &[], &part.stores)])
             });
             let products = products.collect::<Vec<_>>().join(" | ");
-            let streams = [Tier::FloatMatvec, Tier::IntegerMatvec].contains(&selected.config.tier);
-            let kind = if streams || rows(matmul.rows) == 1 {
+            let kind = if rows(matmul.rows) == 1 {
                 "matvec"
             } else {
                 "matmul"
@@ -106,10 +105,10 @@ pub(super) fn parts(selected: &Selected) -> (&'static str, String) {
     }
 }
 
-/// A kernel's tier and tile, such as `integer-matvec, 8 rows, 4.5 KiB shared`.
+/// A kernel's tier and tile, such as `integer-dot, 8 rows, 4.5 KiB shared`.
 pub(super) fn configuration(selected: &Selected) -> String {
     let (config, tile) = (&selected.config, selected.config.tile);
-    let mut facts = vec![spelling(config.tier)];
+    let mut facts = vec![config.tier.to_string()];
     let mut add = |holds: bool, fact: String| facts.extend(holds.then_some(fact));
     add(
         tile.rows * tile.columns > 0,
@@ -125,6 +124,7 @@ pub(super) fn configuration(selected: &Selected) -> String {
     );
     add(tile.threads > 0, format!("{} threads", tile.threads));
     add(tile.split > 1, format!("split {}", tile.split));
+    add(tile.reuse > 1, format!("reuse {}", tile.reuse));
     add(tile.staged, "staged".into());
     add(
         config.shared_bytes > 0,

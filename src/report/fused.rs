@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::describe::{parts, spelling};
-use super::listing::{Line, fold, heading};
-use super::summary::dispatches;
+use super::describe::spelling;
+use super::listing::{Line, fold};
+use super::rows::{heading, rows};
 use crate::ir::{
     Body, DType, Expr, ExprId, Exprs, Extent, Function, Kernel, Plan, ROW, Reduction, Store, Symbol,
 };
@@ -14,20 +14,18 @@ pub(super) fn text(plan: &Plan) -> String {
     let (mut text, mut bodies) = (String::new(), Vec::new());
     for schedule in &plan.schedules {
         let mut numbers = HashMap::new();
-        let lines = dispatches(plan, schedule).into_iter().map(|dispatch| {
-            let kernel = &dispatch.selected.kernel;
+        let lines = rows(plan, schedule).into_iter().filter_map(|row| {
+            let kernel = row.kernel?;
             let number = *numbers.entry(kernel).or_insert_with(|| {
-                let body = body(kernel, &plan.symbols);
+                let body = body(&plan.kernels[kernel].kernel, &plan.symbols);
                 let known = bodies.iter().position(|known| *known == body);
                 known.unwrap_or_else(|| {
                     bodies.push(body);
                     bodies.len() - 1
                 })
             });
-            Line::new(
-                format!("kernel {number}  {}", parts(dispatch.selected).1),
-                &dispatch,
-            )
+            let (text, names) = (format!("kernel {number}  {}", row.work), row.names);
+            Some(Line { text, names })
         });
         let lines = fold(&lines.collect::<Vec<_>>(), 1);
         text += &format!("{}\n{lines}\n", heading(plan, schedule));

@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::describe::{configuration, parts};
-use super::size;
-use super::summary::{Counts, Dispatch, Summary, dispatches, names};
-use crate::ir::{Plan, Schedule, Step};
+use super::rows::{Row, heading, rows};
+use super::{Counts, Summary, size};
+use crate::ir::Plan;
 
 /// The longest run of lines that is tried as a repeating layer.
 const LONGEST_PERIOD: usize = 1024;
@@ -35,93 +34,33 @@ pub fn listing(plan: &Plan) -> String {
             transfers,
         } = Counts::new(plan, schedule);
         let counts = format!("{dispatches} dispatches, {barriers} barriers, {transfers} transfers");
-        let steps = fold(&lines(plan, schedule), 1);
+        let steps = Vec::from_iter(rows(plan, schedule).into_iter().flat_map(lines));
+        let steps = fold(&steps, 1);
         text += &format!("\n{}: {counts}\n{steps}", heading(plan, schedule));
     }
     text
 }
 
-/// The lengths that a schedule serves.
-pub(super) fn heading(plan: &Plan, schedule: &Schedule) -> String {
-    let bounds = plan
-        .symbols
-        .iter()
-        .zip(&schedule.bucket.0)
-        .map(|(symbol, &bound)| {
-            format!(
-                " {} {} {bound}",
-                symbol.name,
-                if bound == 1 { "=" } else { "<=" }
-            )
-        });
-    format!("bucket{}", bounds.collect::<Vec<_>>().join(","))
-}
-
-fn lines(plan: &Plan, schedule: &Schedule) -> Vec<Line> {
-    let mut runs = dispatches(plan, schedule).into_iter();
-    let line = |step: &Step| {
-        let (text, names) = match *step {
-            Step::Run { .. } => {
-                let dispatch = runs.next()?;
-                let selected = dispatch.selected;
-                let ((kind, work), how) = (parts(selected), configuration(selected));
-                let text = format!("{:<8}  {kind:<9}  {work}  ({how})", selected.device);
-                return Some(Line::new(text, &dispatch));
-            }
-            Step::Transfer { from, to } => {
-                let names = [from, to]
-                    .map(|place| names(plan, schedule, place))
-                    .concat();
-                let [from, to] = [from, to].map(|place| schedule.buffers[place]);
-                let bytes = size(from.bytes.bound(&schedule.bucket));
-                let text = format!(
-                    "{:<8}  {:<9}  {bytes} from {}",
-                    to.device, "transfer", from.device
-                );
-                (text, names.join(" "))
-            }
-            Step::Barrier => (format!("{:<8}  barrier", ""), String::new()),
-        };
-        Some(Line { text, names })
-    };
-    schedule.steps.iter().filter_map(line).collect()
+fn lines(row: Row) -> impl Iterator<Item = Line> {
+    let how = row.how.map(|how| format!("  ({how})")).unwrap_or_default();
+    let text = format!("{:<8}  {:<9}  {}{how}", row.device, row.kind, row.work);
+    let barrier = row.barrier.then(|| Line {
+        text: format!("{:<8}  barrier", ""),
+        names: String::new(),
+    });
+    [Line {
+        text,
+        names: row.names,
+    }]
+    .into_iter()
+    .chain(barrier)
 }
 
 /// One step. Two repeat each other if they differ only in the numbers in their names.
 #[derive(Clone)]
 pub(super) struct Line {
-    text: String,
-    names: String,
-}
-
-impl Line {
-    pub(super) fn new(text: String, dispatch: &Dispatch<'_>) -> Self {
-        let mut names = abbreviated(&dispatch.reads);
-        if !dispatch.writes.is_empty() {
-            names = format!("{names} → {}", abbreviated(&dispatch.writes));
-        }
-        let names = names.trim().into();
-        Line { text, names }
-    }
-}
-
-/// Names with what their neighbours share taken out, as in `blk.0.{attn_q,attn_k}.weight`.
-pub(super) fn abbreviated(names: &[&str]) -> String {
-    fn split(name: &str) -> (&str, &str, &str) {
-        let (stem, suffix) = name.split_at(name.strip_suffix(".weight").unwrap_or(name).len());
-        let (prefix, middle) = stem.split_at(stem.rfind('.').map_or(0, |dot| dot + 1));
-        (prefix, middle, suffix)
-    }
-    let names: Vec<_> = names.iter().map(|name| split(name)).collect();
-    let groups = names.chunk_by(|a, b| (a.0, a.2) == (b.0, b.2) && !a.0.is_empty());
-    let group = |group: &[(&str, &str, &str)]| {
-        let (prefix, _, suffix) = group[0];
-        match &Vec::from_iter(group.iter().map(|name| name.1))[..] {
-            [middle] => format!("{prefix}{middle}{suffix}"),
-            middles => format!("{prefix}{{{}}}{suffix}", middles.join(",")),
-        }
-    };
-    groups.map(group).collect::<Vec<_>>().join(" ")
+    pub text: String,
+    pub names: String,
 }
 
 /// `names` cut where numbers begin and end, each piece with whether it is a number or a `*`.

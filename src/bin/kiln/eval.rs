@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use tensorkiln::ir::language::{LOGITS, Limits, PAGES, TOKENS};
-use tensorkiln::ir::{Bucket, DType, Graph, Op, Symbol, Type};
-use tensorkiln::{Source, engine};
+use tensorkiln::ir::{Bucket, DType, Graph, Op, Type};
+use tensorkiln::{Lengths, Source, engine};
 
 use crate::arguments::{DeviceArgs, count};
 use crate::npy::{self, Array, Named, Writer};
@@ -137,22 +137,18 @@ fn general(
         let repeated = files[..position].iter().any(|file| file.name == *name);
         ensure!(!repeated, "the input `{name}` is given twice");
     }
-    let mut lengths = vec![None; graph.symbols.len()];
+    let mut lengths = Lengths::new(&graph.symbols);
     let mut data = Vec::new();
     for (name, ty) in inputs(graph) {
         let spelled = ty.spelled(&graph.symbols);
         let file = files.iter().find(|file| file.name == name);
         let file = file.with_context(|| format!("the input `{name}` is missing: {spelled}"))?;
         let array = Array::read(&file.path)?;
-        let read = bind(ty, &array.shape, &graph.symbols, &mut lengths);
-        let place = || format!("{}, for `{name}` {spelled}", file.path.display());
-        data.push(
-            read.and_then(|()| array.encode(ty.dtype))
-                .with_context(place)?,
-        );
+        let read = lengths.bind(name, ty, &array.shape).map_err(Into::into);
+        let bytes = read.and_then(|()| array.encode(ty.dtype));
+        data.push(bytes.with_context(|| file.path.display().to_string())?);
     }
-    let lengths = lengths.iter().zip(&graph.symbols);
-    let lengths = Vec::from_iter(lengths.map(|(length, symbol)| length.unwrap_or(symbol.bound)));
+    let lengths = lengths.finish();
 
     let mut context = args.device.load(source, limits)?.context()?;
     for (index, bytes) in data.iter().enumerate() {
@@ -164,33 +160,6 @@ fn general(
         let mut writer = Writer::new(&args.output, &port.name, port.ty.dtype, &shape)?;
         writer.write(context.output(index))?;
         writer.finish()?;
-    }
-    Ok(())
-}
-
-/// Checks `shape` against `ty`, and takes the lengths of symbols from it.
-fn bind(
-    ty: &Type,
-    shape: &[usize],
-    symbols: &[Symbol],
-    lengths: &mut [Option<usize>],
-) -> Result<()> {
-    ensure!(shape.len() == ty.shape.len(), "the shape is {shape:?}");
-    for (dim, &length) in ty.shape.iter().zip(shape) {
-        let Some(symbol) = dim.symbol else {
-            ensure!(length == dim.bound, "the shape is {shape:?}");
-            continue;
-        };
-        let (Symbol { name, bound }, known) =
-            (&symbols[symbol], *lengths[symbol].get_or_insert(length));
-        ensure!(
-            length <= *bound,
-            "{name} is {length}, and may be at most {bound}"
-        );
-        ensure!(
-            length == known,
-            "{name} is {length} here, and {known} in another input"
-        );
     }
     Ok(())
 }

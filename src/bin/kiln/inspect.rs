@@ -15,7 +15,9 @@ use crate::arguments::GraphArgs;
 #[command(after_help = "\
 Examples:
   kiln inspect model.gguf
-  kiln inspect model.gguf --target h100 --context 32768 --json")]
+  kiln inspect model.gguf --target h100 --context 32768 --json
+  kiln inspect model.gguf --target vulkan-min --html > plan.html
+  kiln inspect graph.txt --dot | dot -Tsvg > graph.svg")]
 pub struct Args {
     #[command(flatten)]
     graph: GraphArgs,
@@ -25,6 +27,12 @@ pub struct Args {
     /// Print JSON
     #[arg(long, group = "format")]
     json: bool,
+    /// Print a web page: the fused graph by device, buffers over time, and each kernel
+    #[arg(long, group = "format")]
+    html: bool,
+    /// Print the fused graph for Graphviz
+    #[arg(long, group = "format")]
+    dot: bool,
 }
 
 #[derive(Serialize)]
@@ -70,6 +78,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut out = std::io::stdout().lock();
     if args.json {
         return Ok(writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?);
+    } else if args.html {
+        return Ok(write!(out, "{}", tensorkiln::html(&plan, source.name()))?);
+    } else if args.dot {
+        return Ok(write!(out, "{}", tensorkiln::dot(&plan))?);
     }
     Ok(report.print(&mut out)?)
 }

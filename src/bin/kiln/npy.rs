@@ -1,5 +1,6 @@
 //! Arrays in numpy's files.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
@@ -126,6 +127,7 @@ impl Array {
 
 /// Gives `source`, whose graph is `graph`, the weights in `files`.
 pub fn set_weights(source: &mut Source, graph: &Graph, files: &[Named]) -> Result<()> {
+    let mut weights = HashMap::new();
     for Named { name, path } in files {
         let weight = Op::Weight { name: name.clone() };
         let node = graph.nodes.iter().find(|node| node.op == weight);
@@ -143,7 +145,10 @@ pub fn set_weights(source: &mut Source, graph: &Graph, files: &[Named]) -> Resul
         let bytes = array
             .encode(ty.dtype)
             .with_context(|| path.display().to_string())?;
-        source.set_weight(name, bytes)?;
+        weights.insert(name.clone(), bytes);
+    }
+    if !weights.is_empty() {
+        source.set_weights(weights)?;
     }
     Ok(())
 }
