@@ -23,7 +23,7 @@ use crate::{
 /// assert_eq!(builder.finish()?.outputs.len(), 1);
 /// # Ok::<(), tensorkiln_ir::GraphError>(())
 /// ```
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Builder {
     graph: RefCell<Graph>,
     error: RefCell<Option<GraphError>>,
@@ -148,6 +148,17 @@ impl Builder {
             .borrow_mut()
             .outputs
             .push((name.into(), tensor.value));
+    }
+
+    /// The tensor of a value, if it has been added.
+    pub fn tensor(&self, value: Value) -> Option<Tensor<'_>> {
+        let builder = self;
+        (value.0 < self.graph.borrow().nodes.len()).then_some(Tensor { builder, value })
+    }
+
+    /// Takes back the first mistake, for a caller that reports each at once.
+    pub fn take_error(&self) -> Option<GraphError> {
+        self.error.take()
     }
 
     /// The verified graph, or the first mistake.
