@@ -29,6 +29,10 @@ impl Progress {
         Progress(Arc::new(listener))
     }
 
+    pub(crate) fn compiling(&self, plan: &Plan) -> impl Fn(usize) {
+        |done| self.0(Task::Compiling, done, plan.kernels.len())
+    }
+
     pub(crate) fn packing(&self) -> impl Fn(usize, usize) {
         |done, total| self.0(Task::Packing, done, total)
     }
@@ -53,8 +57,7 @@ pub(crate) fn program(
     progress: &Progress,
 ) -> Result<Program> {
     let plan = lower(graph, target, options)?;
-    let report = |done| progress.0(Task::Compiling, done, plan.kernels.len());
-    let code = codegen::generate(&plan, &report)?;
+    let code = codegen::generate(&plan, &progress.compiling(&plan))?;
     Ok(Program { plan, code })
 }
 

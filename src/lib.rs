@@ -25,6 +25,7 @@
 //! | `source` | a model, a graph as text or a `.kiln` file, behind one interface |
 //! | `loader`, `cache` | from a source to an [`Executable`] on this machine, compiling only once |
 //! | `embed`, `transcribe` | texts to vectors; speech to text |
+//! | `tune` | times the configurations that fit each GPU kernel |
 //! | `shapes` | the lengths of symbols, from the shapes of inputs |
 //! | `report` | plans as text, as figures and as pictures |
 
@@ -38,6 +39,7 @@ mod shapes;
 mod source;
 mod target;
 mod transcribe;
+mod tune;
 
 pub use tensorkiln_engine as engine;
 pub use tensorkiln_ir as ir;
@@ -56,6 +58,7 @@ pub use report::{
 pub use shapes::Lengths;
 pub use source::Source;
 pub use target::target;
+pub use tune::{Trial, Trials};
 pub use transcribe::{Segment, Transcriber};
 pub use tensorkiln_passes::Options;
 pub use tensorkiln_runtime::{Artifact, Choice, Context, Executable};

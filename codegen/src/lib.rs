@@ -9,14 +9,18 @@
 
 mod constants;
 pub mod cpu;
+#[cfg(feature = "vulkan")]
+mod vulkan;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rayon::prelude::*;
 use tensorkiln_ir::{Backend, Code, Device, Plan, Selected, Target};
+use tensorkiln_shaders::VulkanBackend;
 
 pub use constants::fill;
+pub use tensorkiln_shaders::{candidates, signature};
 
 /// Whether this build can generate code for Vulkan. Any build can lower for it.
 pub const VULKAN: bool = cfg!(feature = "vulkan");
@@ -34,7 +38,7 @@ pub struct Error {
 fn backend(target: &Target, device: Device) -> Box<dyn Backend> {
     match device {
         Device::Cpu => Box::new(cpu::CpuBackend::new(target.cpu.clone())),
-        Device::Vulkan(_) => Box::new(cpu::CpuBackend::new(target.cpu.clone())), // VULKAN
+        Device::Vulkan(gpu) => Box::new(VulkanBackend::new(target.gpus[gpu].clone())),
     }
 }
 
@@ -50,7 +54,7 @@ pub fn sources(selected: &Selected, target: &Target) -> Result<Vec<String>, Erro
     match device {
         Device::Cpu => (cpu::clif(selected, &target.cpu).map(|clif| vec![clif]))
             .map_err(|reason| Error { device, reason }),
-        Device::Vulkan(_) => Ok(vec![String::new()]), // VULKAN
+        Device::Vulkan(gpu) => tensorkiln_shaders::sources(selected, &target.gpus[gpu]).map(|sources| sources.into_iter().map(|source| source.glsl).collect()).map_err(|refusal| Error { device, reason: refusal.0 }),
     }
 }
 
@@ -61,7 +65,9 @@ pub fn generate(plan: &Plan, progress: &(dyn Fn(usize) + Sync)) -> Result<Vec<Co
         let device = selected.device;
         let code = match device {
             Device::Cpu => cpu::compile(selected, &plan.target.cpu),
-            // VULKAN
+            #[cfg(feature = "vulkan")]
+            Device::Vulkan(gpu) => vulkan::compile(selected, &plan.target.gpus[gpu]),
+            #[cfg(not(feature = "vulkan"))]
             Device::Vulkan(_) => Err("this build lacks the `vulkan` feature".into()),
         };
         progress(done.fetch_add(1, Ordering::Relaxed) + 1);

@@ -11,10 +11,8 @@ pub enum Tier {
     /// Plain `f32` code, which runs anywhere.
     #[default]
     Portable,
-    /// Vulkan: a matmul that streams its weights once for a few rows, in `f32`.
-    FloatMatvec,
-    /// Vulkan: the same, with packed 8-bit dot products.
-    IntegerMatvec,
+    /// Vulkan: packed 8-bit dot products.
+    IntegerDot,
     /// Vulkan: cooperative matrices, loaded from shared memory.
     Coopmat,
     /// Vulkan: cooperative matrices, filled in registers. See [`Gpu::fragments`](crate::Gpu).
@@ -29,6 +27,12 @@ pub enum Tier {
     Amx,
 }
 
+impl std::fmt::Display for Tier {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// How a kernel's work is divided. A field that a template does not use is 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -41,7 +45,10 @@ pub struct Tile {
     pub columns: usize,
     /// The pieces in which a sum is computed side by side.
     pub split: usize,
-    /// Whether a dispatch of its own prepares the input, once for all workgroups.
+    /// How many of its own operands a subgroup multiplies with each one that it loads of the other.
+    pub reuse: usize,
+    /// Whether the input is prepared once for many readers: by a dispatch of its own for dot
+    /// products, and in shared memory for cooperative matrices.
     pub staged: bool,
 }
 

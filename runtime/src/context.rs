@@ -116,8 +116,22 @@ impl Context {
 
     /// Runs the program, and gives each step's entry of [`Plan::kernels`] with its time.
     pub fn profile(&mut self, lengths: &[usize]) -> Result<Vec<(usize, Duration)>, Error> {
+        self.profile_schedule(self.schedule(lengths)?, lengths)
+    }
+
+    /// The same with this entry of [`Plan::schedules`], even if an earlier one holds the lengths.
+    pub fn profile_schedule(
+        &mut self,
+        schedule: usize,
+        lengths: &[usize],
+    ) -> Result<Vec<(usize, Duration)>, Error> {
+        let chosen = self.plan().schedules.get(schedule);
+        if !chosen.is_some_and(|chosen| chosen.bucket.holds(lengths)) {
+            let reason = format!("schedule {schedule} does not hold the lengths {lengths:?}");
+            return Err(Error::Argument(reason));
+        }
         let mut times = Vec::new();
-        for segment in self.segments(self.schedule(lengths)?, true)? {
+        for segment in self.segments(schedule, true)? {
             match segment {
                 Segment::Cpu(calls) => {
                     let mut spans = vec![Duration::ZERO; calls.len()];

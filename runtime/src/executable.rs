@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tensorkiln_ir::{Plan, Program};
+use rayon::prelude::*;
+use tensorkiln_ir::{Device, Plan, Program};
 
 use crate::{Context, Error, Weights, cpu, vulkan};
 
@@ -55,6 +56,15 @@ impl Executable {
     /// What runs, with the inputs, outputs and states.
     pub fn plan(&self) -> &Plan {
         &self.0.program.plan
+    }
+
+    /// Builds the pipelines of all buckets now, in parallel. Otherwise a bucket's first run does.
+    pub fn prepare(&self) -> Result<(), Error> {
+        let kernels = self.plan().kernels.par_iter().enumerate();
+        kernels.try_for_each(|(kernel, selected)| match selected.device {
+            Device::Vulkan(gpu) => self.0.gpus[gpu].pipelines(&self.0.program, kernel).map(drop),
+            Device::Cpu => Ok(()),
+        })
     }
 
     /// Makes room for runs, with all states zero.

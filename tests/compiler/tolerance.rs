@@ -53,7 +53,7 @@ impl Arithmetic {
             match &selected.kernel.body {
                 Body::MatMul(matmul) => {
                     let codes = (matmul.parts.iter()).any(|p| matches!(p.layout, Layout::Codes(_)));
-                    let integers = selected.config.tier == Tier::IntegerMatvec;
+                    let integers = selected.config.tier == Tier::IntegerDot;
                     arithmetic.bytes |= codes && (integers || selected.device == Device::Cpu);
                     arithmetic.matmul = arithmetic.matmul.max(dropped);
                 }

@@ -25,7 +25,7 @@ pub(super) struct Device {
 }
 
 /// A handle that is destroyed when this is dropped.
-pub(super) struct Owned<T: Copy> {
+pub(crate) struct Owned<T: Copy> {
     pub(super) raw: T,
     pub(super) device: Arc<Device>,
     destroy: Destroy<T>,

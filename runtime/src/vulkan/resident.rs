@@ -107,7 +107,7 @@ impl Resident {
     }
 
     /// The pipeline of each of a kernel's launches.
-    pub(super) fn pipelines(&self, program: &Program, kernel: usize) -> Result<&Pipelines, Error> {
+    pub(crate) fn pipelines(&self, program: &Program, kernel: usize) -> Result<&Pipelines, Error> {
         if let Some(built) = self.pipelines[kernel].get() {
             return Ok(built);
         }

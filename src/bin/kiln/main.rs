@@ -20,6 +20,7 @@ mod serve;
 mod terminal;
 mod text;
 mod tokenize;
+mod tune;
 mod transcribe;
 
 use std::io::ErrorKind;
@@ -52,6 +53,7 @@ enum Command {
     #[cfg(feature = "serve")]
     Serve(serve::Args),
     Bench(bench::Args),
+    Tune(tune::Args),
     Tokenize(tokenize::Args),
     Embed(embed::Args),
     Classify(classify::Args),
@@ -73,6 +75,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         #[cfg(feature = "serve")]
         Command::Serve(args) => serve::run(args),
         Command::Bench(args) => bench::run(args),
+        Command::Tune(args) => tune::run(args),
         Command::Tokenize(args) => tokenize::run(args),
         Command::Embed(args) => embed::run(args),
         Command::Classify(args) => classify::run(args),

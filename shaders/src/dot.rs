@@ -1,0 +1,202 @@
+//! Fits `dot.glsl`: matmuls by dot products, of 8-bit integers or of floats.
+
+use itertools::iproduct;
+use tensorkiln_ir::{Layout, Refusal, Tier, Tile};
+
+use crate::matmul::Product;
+use crate::{Built, Tiles, require};
+
+/// The most rows for which a thread keeps sums, when weights are streamed and when they are not.
+const STREAMED_ROWS: usize = 4;
+const TILED_ROWS: usize = 8;
+/// The threads that a multiprocessor holds at once, at the 64 registers of a streaming one.
+const RESIDENT_THREADS: usize = 1024;
+/// The registers that a streaming thread has for weights on their way.
+const LOADING_WORDS: usize = 32;
+
+fn usable(product: &Product<'_>, tier: Tier) -> Result<(), Refusal> {
+    let gpu = product.job.gpu;
+    if tier == Tier::IntegerDot {
+        require(
+            product
+                .matmul
+                .parts
+                .iter()
+                .all(|part| matches!(part.layout, Layout::Codes(_))),
+            "the weights are floats",
+        )?;
+        require(gpu.integer_dot, "the device has no integer dot product")?;
+        require(
+            gpu.subgroup.is_some_and(|size| size >= 8),
+            "needs subgroups of 8 or more",
+        )?;
+    }
+    Ok(())
+}
+
+pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
+    usable(product, tier)?;
+    let mut tiles = if product.rows <= STREAMED_ROWS {
+        streaming(product)
+    } else {
+        tiled(product)
+    };
+    tiles.retain(|tile| tile.threads <= product.job.gpu.max_threads);
+    Ok(tiles)
+}
+
+/// With few rows, one wave of workgroups shares out the weights evenly, since each has to prepare
+/// the input first.
+fn streaming(product: &Product<'_>) -> Vec<Tile> {
+    let (units, rows, depth) = (product.job.gpu.units, product.rows, product.tiles);
+    let total: usize = product.bands.iter().map(|bands| bands.count).sum();
+    let splits =
+        (1..=depth.min(32)).filter(|&split| split.is_power_of_two() || depth.is_multiple_of(split));
+    let mut tiles = Vec::new();
+    for (threads, waves, split, staged) in iproduct!(
+        [1024, 768, 512, 256, 128],
+        [1, 4, 32],
+        splits,
+        [false, true]
+    ) {
+        let groups = units * waves * (RESIDENT_THREADS / threads);
+        let with = |bands: usize| Tile {
+            threads,
+            rows,
+            columns: 8 * bands,
+            split,
+            reuse: 1,
+            staged,
+        };
+        let tile = (total.div_ceil(groups)..)
+            .map(with)
+            .find(|&tile| product.groups(tile) <= groups.max(product.bands.len()));
+        tiles.extend(tile.filter(|tile| !tiles.contains(tile)));
+    }
+    // In the time that a crew takes for a tile of weights.
+    tiles.sort_by_cached_key(|&tile| {
+        let waves = product
+            .groups(tile)
+            .div_ceil(units * (RESIDENT_THREADS / tile.threads));
+        let items = (tile.columns / 8 * tile.split).div_ceil(tile.threads / 32);
+        let span = depth.div_ceil(tile.split);
+        let rounds = span / unroll(product, tile);
+        let preparing = rows * (32 * depth).div_ceil(tile.threads);
+        let per_group =
+            items * (2 * span + 2 * rounds + 1) + if tile.staged { 0 } else { preparing };
+        waves * (per_group + 4) + if tile.staged { 16 } else { 0 }
+    });
+    tiles
+}
+
+/// With many rows, the input is prepared once and a thread holds a tile of sums.
+fn tiled(product: &Product<'_>) -> Vec<Tile> {
+    let shapes = iproduct!(
+        [TILED_ROWS, 2 * TILED_ROWS],
+        [4, 2, 1],
+        [128, 256],
+        [1, 2, 4, 8]
+    );
+    let tile = |(rows, reuse, threads, split)| Tile {
+        threads,
+        rows,
+        columns: threads / 32 / split * reuse * 8,
+        split,
+        reuse,
+        staged: true,
+    };
+    let mut tiles: Vec<Tile> = shapes
+        .map(tile)
+        .filter(|tile| tile.columns > 0 && tile.split <= product.tiles)
+        .collect();
+    tiles.sort_by_cached_key(|&tile| {
+        let idle =
+            (512 * product.job.gpu.units).saturating_sub(product.groups(tile) * tile.threads);
+        (tile.reuse * product.strip_words() > 64, idle)
+    });
+    tiles
+}
+
+/// How many tiles of the depth a thread loads at once.
+fn unroll(product: &Product<'_>, tile: Tile) -> usize {
+    let span = product.tiles.div_ceil(tile.split);
+    let most = (LOADING_WORDS / (tile.reuse * product.strip_words())).max(1);
+    (1..=most)
+        .rev()
+        .find(|&count| span.is_multiple_of(count))
+        .unwrap_or(1)
+}
+
+pub(crate) fn build<'j>(
+    product: &Product<'j>,
+    tier: Tier,
+    tile: Tile,
+) -> Result<Built<'j>, Refusal> {
+    usable(product, tier)?;
+    let positive = tile.rows * tile.columns * tile.split * tile.reuse > 0;
+    require(
+        positive && tile.columns.is_multiple_of(8 * tile.reuse),
+        "the tile has no whole bands",
+    )?;
+    let (integer, strips) = (tier == Tier::IntegerDot, 4 * product.tiles);
+    let reduces = !product.matmul.prologue.reductions.is_empty();
+    let (vectors, summaries) = if integer {
+        (2 * strips, strips)
+    } else {
+        (8 * strips, 0)
+    };
+    let (staged_rows, values_at) = product.staging(tile);
+    let summaries_at = values_at + 16 * staged_rows * vectors;
+    let numbers = [
+        ("INTEGER", integer.into()),
+        ("STAGED", tile.staged.into()),
+        ("SUMMARIES_AT", summaries_at),
+    ];
+
+    let pieces = if product.job.gpu.subgroup.is_some_and(|size| size >= 4) {
+        1
+    } else {
+        4
+    };
+    let mut shader = product
+        .multiplier("dot.glsl", tile)
+        .numbers(&numbers)
+        .numbers(&[
+            ("GROUP_ROWS", tile.rows),
+            ("GROUP_BANDS", tile.columns / 8),
+            ("REUSE", tile.reuse),
+        ])
+        .define("UNROLL", unroll(product, tile))
+        .shared(
+            "float",
+            "partials",
+            tile.rows * tile.columns * tile.split * pieces,
+        );
+    if tile.staged {
+        let stage = product
+            .stage("dot_stage.glsl", product.rows, tile)
+            .numbers(&numbers)
+            .exchange(reduces);
+        let workspace_bytes = summaries_at + 16 * staged_rows * summaries;
+        return Ok(Built {
+            shaders: vec![stage, shader],
+            workspace_bytes,
+            ..Built::default()
+        });
+    }
+    if integer {
+        shader = shader.shared("vec4", "summaries", tile.rows * summaries);
+    }
+    let shader = shader
+        .shared(
+            if integer { "uvec4" } else { "vec4" },
+            "inputs",
+            tile.rows * vectors,
+        )
+        .shared("float", "scales", tile.rows)
+        .exchange(reduces);
+    Ok(Built {
+        shaders: vec![shader],
+        ..Built::default()
+    })
+}

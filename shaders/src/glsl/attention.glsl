@@ -1,0 +1,116 @@
+// Flash attention on any device. In a block of THREADS positions, each thread first scores one
+// position for all rows, and then sums one element of the values for all rows.
+
+#include "common.glsl"
+#include "attention_common.glsl"
+
+const uint KEY_OCTETS = ceiling(KEY_SIZE, 8), ELEMENTS = ceiling(VALUE_SIZE, THREADS);
+
+float pair_dot(vec4 a, vec4 b, float total) {
+    return fma(a.x, b.x, fma(a.y, b.y, fma(a.z, b.z, fma(a.w, b.w, total))));
+}
+
+vec4 widened(uvec2 pairs) {
+    return vec4(unpackHalf2x16(pairs.x), unpackHalf2x16(pairs.y));
+}
+
+uvec4 key_octet(uint start, uint octet) {
+    if (ALIGNED == 1) return Words4(KEYS).at[start / 8 + octet];
+    uvec4 pairs = uvec4(0);
+    [[unroll]] for (uint next = 0; next < 8; next++) {
+        if (8 * octet + next < KEY_SIZE) pairs[next / 2] |= uint(Shorts(KEYS).at[start + 8 * octet + next]) << next % 2 * 16;
+    }
+    return pairs;
+}
+
+uvec4 value_octet(uint element, uint octet) {
+    if (ALIGNED == 1) return Words4(VALUES).at[(starts[8 * octet] + element * PAGE) / 8];
+    uvec4 pairs = uvec4(0);
+    [[unroll]] for (uint next = 0; next < 8; next++) {
+        pairs[next / 2] |= uint(Shorts(VALUES).at[starts[8 * octet + next] + element * PAGE]) << next % 2 * 16;
+    }
+    return pairs;
+}
+
+float top[GROUP_ROWS], weight[GROUP_ROWS], sums[ELEMENTS][GROUP_ROWS];
+
+void attend(Run run, uint first) {
+    uint position = first + THREAD, head = page_of(run.sequence, position) * KV_HEADS + KV_HEAD;
+    float scores[GROUP_ROWS];
+    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) scores[row] = 0.0;
+    if (position <= run.any.y) {
+        [[unroll]] for (uint octet = 0; octet < KEY_OCTETS; octet++) {
+            uvec4 key = key_octet((head * PAGE + position % PAGE) * KEY_SIZE, octet);
+            [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
+                uint at = 2 * (row * KEY_OCTETS + octet);
+                scores[row] = pair_dot(widened(key.xy), queries[at], pair_dot(widened(key.zw), queries[at + 1], scores[row]));
+            }
+        }
+    }
+    barrier();
+    starts[THREAD] = head * PAGE * VALUE_SIZE + position % PAGE;
+    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
+        ivec2 seen = seen_in(run, row);
+        scores[row] = position >= seen.x && position <= seen.y ? capped(scores[row]) : -INFINITY;
+        float largest = within(SUBGROUP, true, scores[row]);
+        if (THREAD % SUBGROUP == 0) maxima[row * THREADS / SUBGROUP + THREAD / SUBGROUP] = largest;
+    }
+    barrier();
+    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
+        float largest = top[row];
+        for (uint other = 0; other < THREADS / SUBGROUP; other++) largest = max(largest, maxima[row * THREADS / SUBGROUP + other]);
+        float factor = exp2(top[row] - largest), own = exp2(scores[row] - largest);
+        top[row] = largest;
+        weight[row] = weight[row] * factor + own;
+        weights[(row * THREADS + THREAD) / 4][THREAD % 4] = own;
+        [[unroll]] for (uint next = 0; next < ELEMENTS; next++) sums[next][row] *= factor;
+    }
+    barrier();
+    uint octets = min(THREADS / 8, (run.any.y - first) / 8 + 1);
+    [[unroll]] for (uint next = 0; next < ELEMENTS; next++) {
+        uint element = min(next * THREADS + THREAD, VALUE_SIZE - 1);
+        for (uint start = 0; start < octets; start += 4) {
+            uvec4 values[4];
+            [[unroll]] for (uint step = 0; step < 4; step++) values[step] = value_octet(element, start + step);
+            [[unroll]] for (uint step = 0; step < 4; step++) {
+                uvec4 pairs = values[step];
+                vec4 a = widened(uvec2(finite(pairs.x), finite(pairs.y))), b = widened(uvec2(finite(pairs.z), finite(pairs.w)));
+                [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
+                    uint at = row * THREADS / 4 + 2 * (start + step);
+                    sums[next][row] = pair_dot(a, weights[at], pair_dot(b, weights[at + 1], sums[next][row]));
+                }
+            }
+        }
+    }
+}
+
+void main() {
+    if (GROUP >= ROW_GROUPS * SPLIT * KV_HEADS || FIRST_ROW >= ROW_COUNT) return;
+    for (uint at = THREAD; at < GROUP_ROWS * 8 * KEY_OCTETS; at += THREADS) {
+        uint element = at % (8 * KEY_OCTETS), start = row_index(at / (8 * KEY_OCTETS)) * KEY_SIZE;
+        queries[at / 4][at % 4] = element < KEY_SIZE ? Floats(arguments[0]).at[start + element] * (SCALE * LOG2_E) : 0.0;
+    }
+    barrier();
+    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
+        top[row] = LOWEST;
+        weight[row] = 0.0;
+        [[unroll]] for (uint next = 0; next < ELEMENTS; next++) sums[next][row] = 0.0;
+    }
+    uint shares = 1;
+    for (uint token = token_of(0); token <= token_of(GROUP_ROWS);) {
+        Run run = run_from(token);
+        uvec2 blocks = uvec2(run.any) / THREADS;
+        shares = clamp(blocks.y - blocks.x + 1, shares, SPLIT);
+        for (uint block = blocks.x + SHARE; block <= blocks.y; block += SPLIT) attend(run, block * THREADS);
+        token = run.end;
+    }
+    if (SHARE >= shares) return;
+    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
+        float total = across(THREADS, false, weight[row]);
+        if (THREAD == 0) totals[row] = vec2(top[row], total);
+        [[unroll]] for (uint next = 0; next < ELEMENTS; next++) {
+            if (next * THREADS + THREAD < VALUE_SIZE) outputs[row * VALUE_SIZE + next * THREADS + THREAD] = sums[next][row];
+        }
+    }
+    finish(shares);
+}

@@ -1,0 +1,92 @@
+// The start of every shader: its buffers, its place in the dispatch, and sums across threads.
+
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_buffer_reference_uvec2 : require
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_16bit_storage : require
+#if SUBGROUP > 1
+#extension GL_KHR_shader_subgroup_shuffle : require
+#endif
+
+layout(local_size_x = THREADS) in;
+
+layout(push_constant) uniform Addresses {
+    uvec2 lengths;
+    uvec2 workspace;
+    uvec2 counters;
+    uvec2 arguments[13];
+};
+
+#define VIEW(Name, Element, bytes, access) \
+    layout(buffer_reference, std430, buffer_reference_align = bytes) access buffer Name { Element at[]; }
+
+// No kernel reads through these what it writes.
+VIEW(Floats, float, 4, restrict readonly);
+VIEW(Floats4, vec4, 16, restrict readonly);
+VIEW(Halves, float16_t, 2, restrict readonly);
+VIEW(Shorts, uint16_t, 2, restrict readonly);
+VIEW(Ints, int, 4, restrict readonly);
+VIEW(Words, uint, 4, restrict readonly);
+VIEW(Words2, uvec2, 8, restrict readonly);
+VIEW(Words4, uvec4, 16, restrict readonly);
+VIEW(OutFloats, float, 4, restrict writeonly);
+VIEW(OutFloats4, vec4, 16, restrict writeonly);
+VIEW(OutHalves, float16_t, 2, restrict writeonly);
+VIEW(OutShorts, uint16_t, 2, restrict writeonly);
+VIEW(OutWords, uint, 4, restrict writeonly);
+VIEW(OutWords2, uvec2, 8, restrict writeonly);
+VIEW(OutWords4, uvec4, 16, restrict writeonly);
+
+#include "shared"
+
+#if SUBGROUP > 1
+#define THREAD (gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID)
+#define swap(value, distance) subgroupShuffleXor(value, distance)
+#else
+#define THREAD gl_LocalInvocationID.x
+#define swap(value, distance) (value)
+#endif
+
+// A long dispatch is folded into three axes, which may leave workgroups past the last.
+#define GROUP (gl_WorkGroupID.x + GROUPS_X * (gl_WorkGroupID.y + GROUPS_Y * gl_WorkGroupID.z))
+
+#define INFINITY uintBitsToFloat(0x7f800000u)
+#define ceiling(count, unit) (((count) + (unit) - 1) / (unit))
+
+uvec2 advance(uvec2 address, uint bytes) {
+    uint carry;
+    uint low = uaddCarry(address.x, bytes, carry);
+    return uvec2(low, address.y + carry);
+}
+
+float combine(const bool largest, float a, float b) {
+    return largest ? max(a, b) : a + b;
+}
+
+// The sum or the largest over each run of `span` threads of a subgroup.
+float within(const uint span, const bool largest, float value) {
+    [[unroll]] for (uint distance = 1; distance < min(span, SUBGROUP); distance *= 2) {
+        value = combine(largest, value, swap(value, distance));
+    }
+    return value;
+}
+
+#ifdef EXCHANGED
+// The same over runs of any power of two, or over the workgroup. All threads must call it.
+float across(const uint span, const bool largest, float value) {
+    value = within(span, largest, value);
+    if (span <= SUBGROUP) return value;
+    barrier();
+    if (THREAD % SUBGROUP == 0) exchanged[THREAD / SUBGROUP] = value;
+    barrier();
+    const uint count = span / SUBGROUP, width = min(2u << findMSB(count - 1), SUBGROUP);
+    value = largest ? -INFINITY : 0.0;
+    [[unroll]] for (uint next = 0; next < count; next += width) {
+        uint other = next + THREAD % width;
+        if (other < count) value = combine(largest, value, exchanged[THREAD / span * count + other]);
+    }
+    return within(width, largest, value);
+}
+#else
+#define across within
+#endif

@@ -1,0 +1,48 @@
+// Prepares a row of a matmul's input for `dot.glsl`, in shared memory or in the workspace. Strips
+// are interleaved, so that the four that a crew reads together are neighbours.
+//
+// As floats, a tile is 8 quads of 4 strips. As integers, it is 2 halves of 4 strips, and each strip
+// has a summary: its scale, and the sums of its halves and of all of it.
+
+#include "input.glsl"
+
+#if STAGED
+#define put_floats(index, value) OutFloats4(advance(workspace, VALUES_AT)).at[index] = value
+#define put_word(index, word, value) OutWords(advance(workspace, VALUES_AT)).at[4 * (index) + word] = value
+#define put_summary(index, value) OutFloats4(advance(workspace, SUMMARIES_AT)).at[index] = value
+#define put_scale(index, value) OutFloats(workspace).at[index] = value
+#else
+#define put_floats(index, value) inputs[index] = value
+#define put_word(index, word, value) inputs[index][word] = value
+#define put_summary(index, value) summaries[index] = value
+#define put_scale(index, value) scales[index] = value
+#endif
+
+void put_quad(uint slot, uint quad, vec4 values) {
+    uint tile = slot * TILES + quad / 32, strip = quad / 8 % 4;
+#if INTEGER
+    vec4 sizes = abs(values);
+    float scale = within(8, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) * (1.0 / 127.0);
+    vec4 rounded = roundEven(values * (1.0 / max(scale, 1e-36)));
+    uvec4 bytes = uvec4(ivec4(rounded)) & 0xff;
+    float own = within(4, false, rounded.x + rounded.y + rounded.z + rounded.w), other = swap(own, 4);
+    if (quad >= 32 * TILES) return;
+    put_word(8 * tile + quad / 4 % 2 * 4 + strip, quad % 4, bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24);
+    if (quad % 8 == 0) put_summary(4 * tile + strip, scale * vec4(1, own, other, own + other));
+#else
+    if (quad < 32 * TILES) put_floats(32 * tile + quad % 8 * 4 + strip, values);
+#endif
+}
+
+// All threads must call it.
+void prepare_row(uint row, uint slot) {
+    if (REDUCES_FIRST == 1) reduce_row(0, int(row), THREADS);
+    const uint batch = min(ceiling(32 * TILES, THREADS), 4);
+    for (uint start = 0; start < 32 * TILES; start += batch * THREADS) {
+        vec4 values[batch];
+        [[unroll]] for (uint step = 0; step < batch; step++) values[step] = input_quad(row, start + step * THREADS + THREAD);
+        [[unroll]] for (uint step = 0; step < batch; step++) put_quad(slot, start + step * THREADS + THREAD, values[step]);
+    }
+    if (REDUCES_FIRST == 0) reduce_row(0, int(row), THREADS);
+    if (THREAD == 0) put_scale(slot, input_scale(int(row)));
+}
