@@ -49,7 +49,7 @@ impl Loader {
             (Choice::Auto, Some(false), _) | (Choice::Auto, None, false) => &Choice::Cpu,
             (choice, ..) => choice,
         };
-        let machine = Machine::new(choice);
+        let machine = Machine::new(choice, self.runtime.device.as_ref());
         if let (Choice::Vulkan(_), Err(reason)) = (choice, &machine.gpus) {
             return Err(Error::Request(format!("cannot run on Vulkan: {reason}")));
         }
@@ -72,7 +72,7 @@ impl Loader {
     pub fn load(&self, source: &Source, limits: &Limits, options: &Options) -> Result<Executable> {
         let mut compiled = None;
         if let Some(artifact) = source.artifact().filter(|_| self.target.is_none()) {
-            match artifact.select(&self.device) {
+            match artifact.select(&self.device, &self.runtime) {
                 Ok(found) => match found.packed {
                     Some(weights) => return self.start(found.program, weights, found.gpus),
                     None => compiled = Some((found.program, found.gpus)),

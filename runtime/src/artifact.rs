@@ -275,13 +275,15 @@ impl Artifact {
 
     /// The program that asks most of this machine among those that it can run: one for a GPU
     /// before one for the CPU alone, and newer instructions before older ones.
-    pub fn select(&self, choice: &Choice) -> Result<Selection, Error> {
+    pub fn select(&self, choice: &Choice, options: &Options) -> Result<Selection, Error> {
         let mut programs = self.programs()?;
         programs.sort_by_key(|(program, _)| Machine::preference(&program.plan.target));
         // Starting a Vulkan driver takes time, which a file for the CPU alone need not spend.
         let machine = match programs.first() {
-            Some((best, _)) if !best.plan.target.gpus.is_empty() => Machine::new(choice),
-            _ => Machine::new(&Choice::Cpu),
+            Some((best, _)) if !best.plan.target.gpus.is_empty() => {
+                Machine::new(choice, options.device.as_ref())
+            }
+            _ => Machine::new(&Choice::Cpu, None),
         };
         let mut reasons = Vec::new();
         for (program, packed) in programs {
@@ -311,7 +313,7 @@ impl Artifact {
 
     /// Loads the best program for `choice`.
     pub fn load_on(&self, choice: &Choice, options: &Options) -> Result<Executable, Error> {
-        let selection = self.select(choice)?;
+        let selection = self.select(choice, options)?;
         let mut options = options.clone();
         options.gpus = selection.gpus;
         let packed = selection.packed.ok_or(Error::Weightless)?;

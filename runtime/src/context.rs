@@ -1,5 +1,7 @@
 //! The memory of one user of a program, and the scheduler that runs steps in it.
 
+mod embedding;
+
 use std::ptr::null_mut;
 use std::time::Duration;
 
@@ -8,6 +10,7 @@ use tensorkiln_ir::{Buffer, Device, Home, Plan, Port, Schedule, Step};
 
 use crate::memory::Memory;
 use crate::{Error, Executable, cpu, vulkan};
+pub use embedding::Canceller;
 
 /// Inputs, outputs, states and scratch memory for an [`Executable`]. The first run in each bucket
 /// prepares it; later runs allocate nothing.
@@ -18,6 +21,9 @@ pub struct Context {
     /// For each schedule, once it has run.
     prepared: Vec<Option<Vec<Segment>>>,
     lengths: Vec<usize>,
+    canceller: Option<Canceller>,
+    /// The calls of the last run on the caller's memory.
+    patched: Vec<cpu::Call>,
 }
 
 // SAFETY: the addresses in its segments point into memory that it owns or keeps alive.
@@ -69,6 +75,8 @@ impl Context {
                 .collect::<Result<_, _>>()?,
             prepared: plan.schedules.iter().map(|_| None).collect(),
             lengths: vec![0; plan.symbols.len()],
+            canceller: None,
+            patched: Vec::new(),
             executable,
         })
     }
@@ -135,11 +143,11 @@ impl Context {
             match segment {
                 Segment::Cpu(calls) => {
                     let mut spans = vec![Duration::ZERO; calls.len()];
-                    self.run_calls(&calls, lengths, Some(&mut spans));
+                    self.run_timed(&calls, lengths, Some(&mut spans));
                     times.extend(calls.iter().map(|call| call.kernel).zip(spans));
                 }
                 Segment::Gpu(gpu, recording) => {
-                    self.gpus[gpu].run(&recording, lengths, &|_| true)?;
+                    self.gpus[gpu].run(&recording, lengths, &|_| true, None)?;
                     times.extend(recording.times()?);
                 }
             }
@@ -208,14 +216,25 @@ impl Context {
         self.lengths.copy_from_slice(lengths);
         for segment in self.prepared[index].iter().flatten() {
             match segment {
-                Segment::Cpu(calls) => self.run_calls(calls, lengths, None),
-                Segment::Gpu(gpu, recording) => self.gpus[*gpu].run(recording, lengths, wanted)?,
+                Segment::Cpu(calls) => self.run_calls(calls, lengths)?,
+                Segment::Gpu(gpu, recording) => {
+                    self.gpus[*gpu].run(recording, lengths, wanted, self.canceller.as_ref())?
+                }
             }
         }
         Ok(())
     }
 
-    fn run_calls(&self, calls: &[cpu::Call], lengths: &[usize], times: Option<&mut [Duration]>) {
+    fn run_calls(&self, calls: &[cpu::Call], lengths: &[usize]) -> Result<(), Error> {
+        let together = self.canceller.as_ref().map_or(usize::MAX, |_| 1);
+        for calls in calls.chunks(together) {
+            self.canceller.iter().try_for_each(Canceller::check)?;
+            self.run_timed(calls, lengths, None);
+        }
+        Ok(())
+    }
+
+    fn run_timed(&self, calls: &[cpu::Call], lengths: &[usize], times: Option<&mut [Duration]>) {
         let loaded = &*self.executable.0;
         // SAFETY: `segments` gave the calls the buffers that the plan has for a bucket which holds
         // these lengths, and the callers borrow those buffers mutably.

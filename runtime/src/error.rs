@@ -17,6 +17,9 @@ pub enum Error {
     /// The driver failed, or the device was lost.
     #[error("Vulkan: {0}")]
     Vulkan(String),
+    /// A [`Canceller`](crate::Canceller) stopped the run.
+    #[error("the run was cancelled")]
+    Cancelled,
     /// The validation layers, which `KILN_VALIDATE=1` turns on, reported this.
     #[error("Vulkan validation: {0}")]
     Validation(String),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use tensorkiln_ir::{Device, Plan, Program};
+use tensorkiln_ir::{Device, Plan, Port, Program};
 
 use crate::{Context, Error, Weights, cpu, vulkan};
 
@@ -14,6 +14,10 @@ pub struct Options {
     pub threads: Option<usize>,
     /// For each GPU of the program's target, its position in [`vulkan::devices`].
     pub gpus: Vec<usize>,
+    /// Threads to use in place of new ones: the host's own pool, or one that programs share.
+    pub pool: Option<cpu::Threads>,
+    /// The host's own Vulkan device, which takes the place of the first of `gpus`.
+    pub device: Option<vulkan::HostDevice>,
 }
 
 /// A program with its weights in place. Clones share them, and so do all their contexts.
@@ -37,16 +41,19 @@ impl Executable {
             let reason = format!("the program has {needed} bytes of weights, but got {found}");
             return Err(Error::Argument(reason));
         }
-        let (found, needed) = (options.gpus.len(), plan.target.gpus.len());
+        let (found, needed) = (
+            options.gpus.len().max(options.device.iter().len()),
+            plan.target.gpus.len(),
+        );
         if found < needed {
             let reason = format!("the program runs on {needed} Vulkan devices, but got {found}");
             return Err(Error::Argument(reason));
         }
-        let load =
-            |gpu| vulkan::Resident::load(plan, &weights, gpu, options.gpus[gpu]).map(Arc::new);
+        let load = |gpu| vulkan::Resident::load(plan, &weights, gpu, options).map(Arc::new);
         Ok(Executable(Arc::new(Loaded {
             kernels: cpu::Kernels::load(&program)?,
-            threads: cpu::Threads::new(options.threads)?,
+            threads: (options.pool.clone())
+                .map_or_else(|| cpu::Threads::new(options.threads), Ok)?,
             gpus: (0..needed).map(load).collect::<Result<_, _>>()?,
             program,
             weights,
@@ -62,15 +69,43 @@ impl Executable {
     pub fn prepare(&self) -> Result<(), Error> {
         let kernels = self.plan().kernels.par_iter().enumerate();
         kernels.try_for_each(|(kernel, selected)| match selected.device {
-            Device::Vulkan(gpu) => self.0.gpus[gpu].pipelines(&self.0.program, kernel).map(drop),
+            Device::Vulkan(gpu) => self.0.gpus[gpu]
+                .pipelines(&self.0.program, kernel)
+                .map(drop),
             Device::Cpu => Ok(()),
         })
+    }
+
+    /// The position of the input with this name.
+    pub fn input(&self, name: &str) -> Result<usize, Error> {
+        position(&self.plan().inputs, "input", name)
+    }
+
+    /// The position of the output with this name.
+    pub fn output(&self, name: &str) -> Result<usize, Error> {
+        position(&self.plan().outputs, "output", name)
+    }
+
+    /// The position of the state with this name.
+    pub fn state(&self, name: &str) -> Result<usize, Error> {
+        position(&self.plan().states, "state", name)
     }
 
     /// Makes room for runs, with all states zero.
     pub fn context(&self) -> Result<Context, Error> {
         Context::new(self.clone())
     }
+}
+
+fn position(ports: &[Port], role: &str, name: &str) -> Result<usize, Error> {
+    let names = ports.iter().map(|port| &port.name);
+    names
+        .clone()
+        .position(|known| known == name)
+        .ok_or_else(|| {
+            let names = Vec::from_iter(names);
+            Error::Argument(format!("the graph has no {role} `{name}`, only {names:?}"))
+        })
 }
 
 impl std::fmt::Debug for Executable {

@@ -21,7 +21,7 @@ mod memory;
 pub mod vulkan;
 
 pub use artifact::Artifact;
-pub use context::Context;
+pub use context::{Canceller, Context};
 pub use error::Error;
 pub use executable::{Executable, Options};
 pub use machine::{Choice, Machine};

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use tensorkiln_ir::{Cpu, Device, Gpu, Plan, Target};
 
-use crate::vulkan::{self, DeviceInfo, Kind};
+use crate::vulkan::{self, DeviceInfo, HostDevice, Kind};
 
 /// Which devices to run on. It parses from `auto`, `cpu`, `vulkan` and `vulkan:0,1`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -75,11 +75,13 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// Looks at this machine. [`Choice::Cpu`] starts no Vulkan driver.
-    pub fn new(choice: &Choice) -> Self {
+    /// Looks at this machine. [`Choice::Cpu`] starts no Vulkan driver, and any other choice takes
+    /// the `host`'s device if there is one.
+    pub fn new(choice: &Choice, host: Option<&HostDevice>) -> Self {
         let gpus = || {
-            let devices = match choice {
-                Choice::Cpu => Vec::new(),
+            let devices = match (choice, host) {
+                (Choice::Cpu, _) => Vec::new(),
+                (_, Some(host)) => return Ok(vec![(0, host.info.clone())]),
                 _ => vulkan::devices().map_err(|error| error.to_string())?,
             };
             let kinds: Vec<Kind> = devices.iter().map(|device| device.kind).collect();

@@ -118,6 +118,40 @@ struct Pool {
     workers: Vec<JoinHandle<()>>,
     /// The scratch memory of whoever has entered.
     caller: Mutex<MmapMut>,
+    host: Option<Host>,
+}
+
+/// A host's pool, whose threads are borrowed while there is work.
+struct Host {
+    spawn: Box<dyn Fn(Helper) + Send + Sync>,
+    /// The scratch memory of each helper that is not running.
+    idle: Arc<Mutex<Vec<MmapMut>>>,
+}
+
+type Helper = Box<dyn FnOnce() + Send>;
+
+impl Host {
+    /// Starts up to `count` helpers. Each returns when it has had nothing to do for a while.
+    fn summon(&self, board: &Arc<Board>, count: usize) {
+        let next = || self.idle.lock().ok()?.pop();
+        for mut memory in std::iter::from_fn(next).take(count) {
+            let (board, idle) = (board.clone(), self.idle.clone());
+            (self.spawn)(Box::new(move || {
+                while board.wait(PATIENCE, || board.unclaimed.load(SeqCst) > 0) {
+                    board.work(Scratch::new(&mut memory));
+                }
+                idle.lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .push(memory);
+            }));
+        }
+    }
+}
+
+impl std::fmt::Debug for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Host")
+    }
 }
 
 impl Drop for Pool {
@@ -137,6 +171,20 @@ pub struct Threads(Arc<Pool>);
 impl Threads {
     /// `count` threads, the caller's included, or as many as affinity and the CPU quota allow.
     pub fn new(count: Option<usize>) -> Result<Threads, Error> {
+        Threads::start(count, None)
+    }
+
+    /// Threads of the host's pool: `spawn` is given jobs to run there, as `rayon::ThreadPool::spawn`
+    /// is, up to `count - 1` at a time. The caller works too, and waits for no job to start.
+    pub fn borrowed(
+        count: usize,
+        spawn: impl Fn(Box<dyn FnOnce() + Send>) + Send + Sync + 'static,
+    ) -> Result<Threads, Error> {
+        let (spawn, idle) = (Box::new(spawn), Arc::default());
+        Threads::start(Some(count), Some(Host { spawn, idle }))
+    }
+
+    fn start(count: Option<usize>, host: Option<Host>) -> Result<Threads, Error> {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let threads = count.unwrap_or(cores.min(MOST));
         if !(1..=MOST).contains(&threads) {
@@ -156,9 +204,16 @@ impl Threads {
             }),
             workers: Vec::new(),
             caller: Mutex::new(Scratch::map()?),
+            host,
         };
         for index in 1..threads {
             let (board, memory) = (pool.board.clone(), Scratch::map()?);
+            if let Some(Host { idle, .. }) = &pool.host {
+                idle.lock()
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .push(memory);
+                continue;
+            }
             let named = thread::Builder::new().name(format!("kiln-{index}"));
             let worker = named.spawn(move || board.serve(memory));
             let failed = |error| Error::Unsupported(format!("cannot start a thread: {error}"));
@@ -196,6 +251,10 @@ impl Team<'_> {
         let (board, scratch) = (&self.pool.board, Scratch::new(&mut self.memory));
         if tasks <= 1 || board.threads == 1 {
             return work(0..tasks, scratch);
+        }
+        // Before the job is posted, since the host's code may panic.
+        if let Some(host) = &self.pool.host {
+            host.summon(board, tasks - 1);
         }
         let job = Job { tasks, work };
         board.job.store((&raw const job).cast_mut().cast(), Relaxed);

@@ -40,24 +40,36 @@ impl Spot<'_> {
         start.as_ptr().cast::<u8>().wrapping_add(self.1)
     }
 
+    pub(super) fn raw(self) -> (vk::Buffer, u64) {
+        (self.0.handle.raw, self.1 as u64)
+    }
+
     pub(super) fn copy_to(self, to: Spot<'_>, bytes: usize, commands: vk::CommandBuffer) {
-        let [src_offset, dst_offset, size] = [self.1, to.1, bytes].map(|n| n as u64);
-        let (from, region) = (
-            &self.0.handle,
-            vk::BufferCopy {
-                src_offset,
-                dst_offset,
-                size,
-            },
+        copy(
+            &self.0.handle.device,
+            [self.raw(), to.raw()],
+            bytes,
+            commands,
         );
-        if bytes > 0 {
-            // SAFETY: `commands` is being recorded, and the callers stay inside both buffers.
-            unsafe {
-                from.device
-                    .raw
-                    .cmd_copy_buffer(commands, from.raw, to.0.handle.raw, &[region])
-            }
-        }
+    }
+}
+
+/// Records a copy from one buffer and offset to another.
+pub(super) fn copy(
+    device: &Device,
+    ends: [(vk::Buffer, u64); 2],
+    bytes: usize,
+    commands: vk::CommandBuffer,
+) {
+    let ([(from, src_offset), (to, dst_offset)], size) = (ends, bytes as u64);
+    let region = vk::BufferCopy {
+        src_offset,
+        dst_offset,
+        size,
+    };
+    if bytes > 0 {
+        // SAFETY: `commands` is being recorded, and the callers stay inside both buffers.
+        unsafe { device.raw.cmd_copy_buffer(commands, from, to, &[region]) }
     }
 }
 

@@ -9,8 +9,8 @@ use ash::{ext, khr, vk};
 use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use tensorkiln_ir::Gpu;
 
-use super::DeviceInfo;
 use super::instance::{Instance, offers, validated};
+use super::{DeviceInfo, HostDevice};
 use crate::Error;
 
 /// A wait that the driver wakes costs about 100 µs more than polling, so short ones are polled.
@@ -20,7 +20,9 @@ pub(super) struct Device {
     pub(super) raw: ash::Device,
     pub(super) info: DeviceInfo,
     family: u32,
-    queue: Mutex<vk::Queue>,
+    queue: Arc<Mutex<vk::Queue>>,
+    /// Whether it is ours to destroy, and not the host's.
+    owned: bool,
     allocator: ManuallyDrop<Mutex<Allocator>>,
 }
 
@@ -41,16 +43,17 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
+fn require(info: &DeviceInfo, wanted: &Gpu) -> Result<(), Error> {
+    let refuse = |lacking| format!("the program needs {lacking}, which {} lacks", info.gpu.name);
+    (info.lacks(wanted).map(refuse)).map_or(Ok(()), |reason| Err(Error::Unsupported(reason)))
+}
+
 impl Device {
     /// Opens a device with only the features that `wanted` names, so that validation catches a
     /// shader that uses more.
     pub(super) fn open(info: DeviceInfo, wanted: &Gpu) -> Result<Arc<Device>, Error> {
         let name = &info.gpu.name;
-        if let Some(lacking) = info.lacks(wanted) {
-            return Err(Error::Unsupported(format!(
-                "the program needs {lacking}, which {name} lacks"
-            )));
-        }
+        require(&info, wanted)?;
         let instance = &Instance::get()?.raw;
         // SAFETY: the handle is of this instance.
         let families =
@@ -111,8 +114,32 @@ impl Device {
             let raw = instance.create_device(info.physical, &create, None)?;
             (raw.get_device_queue(family, 0), raw)
         };
+        let (instance, queue) = (instance.clone(), Arc::new(Mutex::new(queue)));
+        Device::new(
+            HostDevice {
+                info,
+                instance,
+                raw,
+                family,
+                queue,
+            },
+            wanted,
+            true,
+        )
+    }
+
+    /// Takes on a device that is open already.
+    pub(super) fn new(open: HostDevice, wanted: &Gpu, owned: bool) -> Result<Arc<Device>, Error> {
+        let HostDevice {
+            info,
+            instance,
+            raw,
+            family,
+            queue,
+        } = open;
+        require(&info, wanted)?;
         let allocator = Allocator::new(&AllocatorCreateDesc {
-            instance: instance.clone(),
+            instance,
             device: raw.clone(),
             physical_device: info.physical,
             debug_settings: Default::default(),
@@ -126,7 +153,8 @@ impl Device {
             raw,
             info,
             family,
-            queue: Mutex::new(queue),
+            queue,
+            owned,
             allocator,
         }))
     }
@@ -181,7 +209,9 @@ impl Drop for Device {
         // SAFETY: each handle holds the device alive, so none is left but the allocator's.
         unsafe {
             ManuallyDrop::drop(&mut self.allocator);
-            self.raw.destroy_device(None);
+            if self.owned {
+                self.raw.destroy_device(None);
+            }
         }
     }
 }

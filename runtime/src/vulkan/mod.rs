@@ -5,18 +5,22 @@
 //! | `instance` | the loader, the instance and the validation layers |
 //! | `probe` | what a physical device can do, as a [`Gpu`](tensorkiln_ir::Gpu) |
 //! | `device` | a logical device, its queue, and the ownership of handles |
+//! | `host` | a device that the host application made |
 //! | `buffer` | memory, and copies to and from it |
 //! | `resident` | what contexts share: weights and pipelines |
 //! | `session`, `recording` | a context's memory, and its command buffers |
 
 mod buffer;
 mod device;
+mod host;
 mod instance;
 mod probe;
 mod recording;
 mod resident;
 mod session;
 
+pub use ash;
+pub use host::{Features, HostDevice};
 pub use probe::{DeviceInfo, Kind, devices};
 pub(crate) use recording::Recording;
 pub(crate) use resident::Resident;

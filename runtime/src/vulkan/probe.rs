@@ -117,7 +117,10 @@ fn text(name: Result<&CStr, std::ffi::FromBytesUntilNulError>) -> String {
     name.unwrap_or_default().to_string_lossy().into()
 }
 
-fn probe(instance: &Instance, physical: vk::PhysicalDevice) -> Result<DeviceInfo, Error> {
+pub(super) fn probe(
+    instance: &Instance,
+    physical: vk::PhysicalDevice,
+) -> Result<DeviceInfo, Error> {
     // SAFETY: the handle is of this instance.
     let (properties, extensions) = unsafe {
         let extensions = instance

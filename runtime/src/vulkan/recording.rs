@@ -12,7 +12,7 @@ use super::buffer::Spot;
 use super::device::{Owned, Timeline};
 use super::resident::{Addresses, launches};
 use super::session::aligned;
-use crate::Error;
+use crate::{Canceller, Error};
 
 /// A submission ends after this much estimated work, far below a desktop watchdog's two seconds.
 const SUBMISSION_NANOSECONDS: u64 = 200_000_000;
@@ -43,6 +43,7 @@ impl Recording {
         timeline: &mut Timeline,
         lengths: &[usize],
         wanted: &dyn Fn(usize) -> bool,
+        canceller: Option<&Canceller>,
     ) -> Result<(), Error> {
         let copy = |copies: &[HostCopy]| {
             for copy in copies.iter().filter(|copy| copy.output.is_none_or(wanted)) {
@@ -58,7 +59,14 @@ impl Recording {
             .submissions
             .iter()
             .filter(|(_, output)| output.is_none_or(wanted));
-        timeline.run(needed.map(|&(commands, _)| commands))?;
+        let mut needed = needed.map(|&(commands, _)| commands);
+        match canceller {
+            None => timeline.run(needed)?,
+            // What has been submitted cannot be taken back.
+            Some(canceller) => needed.try_for_each(|commands| {
+                canceller.check().and_then(|()| timeline.run([commands]))
+            })?,
+        }
         copy(&self.downloads);
         Ok(())
     }
@@ -258,6 +266,24 @@ impl Recorder<'_> {
         host: &dyn Fn(&Buffer) -> *mut u8,
     ) -> Result<(), Error> {
         let (bytes, size) = (from.bytes, from.bytes.bound(&self.schedule.bucket));
+        let (session, commands) = (self.session, self.commands);
+        if let Some(&buffer) = session.bound.get(&from.home) {
+            super::buffer::copy(
+                self.device(),
+                [buffer, session.spot(to).raw()],
+                size,
+                commands,
+            );
+            return Ok(());
+        } else if let Some(&buffer) = session.bound.get(&to.home) {
+            super::buffer::copy(
+                self.device(),
+                [session.spot(from).raw(), buffer],
+                size,
+                commands,
+            );
+            return Ok(());
+        }
         let staged = Spot(&self.session.staging, self.staged);
         self.staged += aligned(size);
         if from.device == Device::Cpu {

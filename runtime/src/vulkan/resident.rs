@@ -8,7 +8,7 @@ use tensorkiln_ir::{self as ir, Code, Kernel, Launch, Plan, Program};
 
 use super::buffer::{Buffer, Mover, PIECE, Spot};
 use super::device::{Device, Owned};
-use crate::{Error, Weights};
+use crate::{Error, Options, Weights};
 
 /// The addresses that a shader is given: the lengths, the workspace, the counters, the arguments.
 pub(super) type Addresses = [u64; 3 + Kernel::MAX_ARGUMENTS];
@@ -29,20 +29,24 @@ pub(crate) struct Resident {
 }
 
 impl Resident {
-    /// Puts the weights of the plan's `gpu` on the entry `physical` of [`devices`](super::devices).
+    /// Puts the weights of the plan's `gpu` on the device that `options` has for it.
     pub(crate) fn load(
         plan: &Plan,
         weights: &Weights,
         gpu: usize,
-        physical: usize,
+        options: &Options,
     ) -> Result<Self, Error> {
-        let info = super::devices()?.into_iter().nth(physical);
-        let info = info.ok_or(Error::Unsupported(format!(
-            "there is no Vulkan device {physical}"
-        )))?;
         let (wanted, name) = (&plan.target.gpus[gpu], ir::Device::Vulkan(gpu));
-        let limit = info.gpu.max_buffer.min(wanted.max_buffer);
-        let device = Device::open(info, wanted)?;
+        let device = match &options.device {
+            Some(host) if gpu == 0 => Device::new(host.clone(), wanted, false)?,
+            _ => {
+                let physical = options.gpus[gpu];
+                let missing = Error::Unsupported(format!("there is no Vulkan device {physical}"));
+                let info = super::devices()?.into_iter().nth(physical);
+                Device::open(info.ok_or(missing)?, wanted)?
+            }
+        };
+        let limit = device.info.gpu.max_buffer.min(wanted.max_buffer);
 
         // Constants that are neighbours in the file share a buffer, and go up in one sweep.
         let mut spans: Vec<std::ops::Range<usize>> = Vec::new();

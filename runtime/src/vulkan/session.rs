@@ -8,7 +8,7 @@ use tensorkiln_ir::{self as ir, Home, Plan, Step};
 use super::buffer::{Buffer, Mover, Spot};
 use super::device::Timeline;
 use super::{Recording, Resident};
-use crate::Error;
+use crate::{Canceller, Error};
 
 pub(crate) struct Session {
     pub(super) resident: Arc<Resident>,
@@ -19,6 +19,8 @@ pub(crate) struct Session {
     counters: Buffer,
     states: HashMap<usize, Buffer>,
     timeline: Timeline,
+    /// The inputs and outputs that are in the host's own buffers, at these offsets.
+    pub(crate) bound: HashMap<Home, (ash::vk::Buffer, u64)>,
 }
 
 impl Session {
@@ -50,6 +52,7 @@ impl Session {
             counters: Buffer::local(device, plan.counter_bytes(name))?,
             states: states.collect::<Result<_, Error>>()?,
             timeline: Timeline::new(device)?,
+            bound: HashMap::new(),
             resident: resident.clone(),
         };
         Mover::new(device, 0)?.zero(
@@ -77,13 +80,14 @@ impl Session {
         recording: &Recording,
         lengths: &[usize],
         wanted: &dyn Fn(usize) -> bool,
+        canceller: Option<&Canceller>,
     ) -> Result<(), Error> {
         let staged = Spot(&self.staging, 0).mapped().cast::<u32>();
         for (symbol, &length) in lengths.iter().enumerate() {
             // SAFETY: the staging buffer starts with a word per symbol, and the device is idle.
             unsafe { staged.add(symbol).write(length as u32) };
         }
-        recording.run(&mut self.timeline, lengths, wanted)
+        recording.run(&mut self.timeline, lengths, wanted, canceller)
     }
 
     pub(crate) fn read_state(&self, index: usize) -> Result<Vec<u8>, Error> {

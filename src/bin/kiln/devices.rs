@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Result<()> {
         writeln!(out, "          {}", facts.join(", "))?;
     }
     let names = Vec::from_iter(chosen.iter().map(|index| format!("vulkan:{index}")));
-    let verdict = match Machine::new(&Choice::Auto).gpus {
+    let verdict = match Machine::new(&Choice::Auto, None).gpus {
         Err(reason) => format!("the CPU, since {reason}"),
         Ok(_) if chosen.is_empty() => "the CPU, since this build cannot compile for Vulkan".into(),
         Ok(_) => names.join(" and "),
