@@ -18,7 +18,8 @@ pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
             .collect()
     };
     let (keys, values) = (caches(1), caches(2));
-    let expanded = expand(graph, |graph, node| match node.op {
+    let defined = expand(graph, |_, node| !matches!(node.op, Op::Derived(_)))?;
+    let expanded = expand(&flatten_weights(defined), |graph, node| match node.op {
         Op::MatMul => is_matrix(&graph[node.operands[1]]),
         // Keys and values are laid out differently, so no state can be both.
         Op::Attention(_) => {
@@ -30,6 +31,33 @@ pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
     let simple = rebuild(&expanded);
     debug_assert_eq!(simple.verify(), Ok(()));
     Ok(simple)
+}
+
+/// A weight that is only ever seen as a matrix, as a convolution's filters are, becomes that matrix.
+fn flatten_weights(mut graph: Graph) -> Graph {
+    let mut readers = vec![0; graph.nodes.len()];
+    let operands = graph.nodes.iter().flat_map(|node| &node.operands);
+    let outputs = graph.outputs.iter().map(|(_, value)| value);
+    operands
+        .chain(outputs)
+        .for_each(|read| readers[read.0] += 1);
+    for index in 0..graph.nodes.len() {
+        if graph.nodes[index].op == Op::MatMul
+            && let Node {
+                op: Op::Reshape,
+                operands,
+                ty,
+            } = &graph[graph.nodes[index].operands[1]]
+            && let (&[weight], [_, depth]) = (&operands[..], &ty.shape[..])
+            && matches!(graph[weight].op, Op::Weight { .. })
+            && readers[weight.0] == 1
+            && depth.bound.is_multiple_of(graph[weight].ty.dtype.block())
+        {
+            graph.nodes[weight.0].ty.shape = ty.shape.clone();
+            graph.nodes[index].operands[1] = weight;
+        }
+    }
+    graph
 }
 
 /// Whether a backend can pack it.

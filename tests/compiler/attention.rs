@@ -101,11 +101,11 @@ impl Shape {
         // One token, a few, and the rest.
         let few = lengths.iter().filter(|l| (2..=8).contains(&l[0])).max();
         let buckets = [vec![1, 1]].into_iter().chain(few.cloned());
-        case.buckets = buckets
+        case.options.buckets = buckets
             .chain([vec![tokens, sequences]])
             .map(Bucket)
             .collect();
-        case.buckets.dedup();
+        case.options.buckets.dedup();
 
         let mut random = seeded(name);
         for (step, run) in case.steps.iter_mut().zip(&self.runs) {

@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Mutex};
 use half::{bf16, f16};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use tensorkiln::Options;
 use tensorkiln_ir::{Bucket, Builder, DType, Dim, Format, Graph, Op, Tensor, Type};
 
 /// The elements of inputs, by name.
@@ -22,9 +23,8 @@ pub struct Step {
 pub struct Case {
     pub name: String,
     pub graph: Graph,
-    pub buckets: Vec<Bucket>,
+    pub options: Options,
     pub steps: Vec<Step>,
-    pub fuse: bool,
     /// Whether its values can be so sensitive to rounding that any answer is within tolerance.
     pub chaotic: bool,
 }
@@ -39,9 +39,8 @@ impl Case {
         let case = Case {
             name,
             graph,
-            buckets: Vec::new(),
+            options: Options::default(),
             steps: Vec::new(),
-            fuse: true,
             chaotic: false,
         };
         case.runs([bounds])
@@ -49,7 +48,7 @@ impl Case {
 
     /// Sets the buckets and the runs of a graph that has one symbol.
     pub fn rows(mut self, buckets: &[usize], lengths: &[usize]) -> Self {
-        self.buckets = buckets.iter().map(|&rows| Bucket(vec![rows])).collect();
+        self.options.buckets = buckets.iter().map(|&rows| Bucket(vec![rows])).collect();
         self.runs(lengths.iter().map(|&rows| vec![rows]))
     }
 

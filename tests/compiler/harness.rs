@@ -132,13 +132,9 @@ impl<'c> Checker<'c> {
     }
 
     pub fn compile(&self, machine: &Machine) -> Result<Compiled, String> {
-        let options = tensorkiln_passes::Options {
-            buckets: self.case.buckets.clone(),
-            fuse: self.case.fuse,
-        };
-        let artifact =
-            tensorkiln::compile(&self.case.graph, self.weights(), &machine.target, &options)
-                .map_err(|error| format!("compiling: {error}"))?;
+        let Case { graph, options, .. } = self.case;
+        let artifact = tensorkiln::compile(graph, self.weights(), &machine.target, options)
+            .map_err(|error| format!("compiling: {error}"))?;
         let (program, weights) = artifact.programs().unwrap().remove(0);
         Ok(Compiled {
             program,
@@ -153,6 +149,7 @@ impl<'c> Checker<'c> {
         let options = runtime::Options {
             threads: Some(threads),
             gpus: plan.target.gpus.iter().map(device).collect(),
+            ..Default::default()
         };
         let (program, weights) = (compiled.program.clone(), compiled.weights.clone());
         let mut context = Executable::load(program, weights, &options)?.context()?;

@@ -24,4 +24,5 @@ mod attention;
 mod matmul;
 mod ops;
 mod random;
+mod support;
 mod transformer;

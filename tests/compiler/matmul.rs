@@ -33,7 +33,7 @@ fn case(
     })
 }
 
-fn plain(dtype: DType, name: &str, [rows, columns, depth]: [usize; 3]) -> Case {
+pub fn plain(dtype: DType, name: &str, [rows, columns, depth]: [usize; 3]) -> Case {
     case(dtype, name, [rows, depth], |builder, x| {
         builder.output("y", linear(x, "w", dtype, columns));
     })

@@ -331,13 +331,25 @@ fn rope<'g>(pairing: Pairing, x: Tensor<'g>, angles: Tensor<'g>) -> Tensor<'g> {
 
 /// How the operands reach the op.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Operands {
+pub enum Operands {
     Dense,
     /// The first is transposed, and the second is broadcast along its middle axis.
     Strided,
 }
 
-fn case(family: usize, dtype: DType, width: usize, operands: Operands) -> Case {
+/// The type, the width and the layout of the operands.
+type Variant = (DType, usize, Operands);
+
+pub const VARIANTS: [Variant; 6] = [
+    (DType::F32, 67, Operands::Dense),
+    (DType::F16, 3, Operands::Strided),
+    (DType::BF16, 576, Operands::Dense),
+    (DType::F32, 1, Operands::Dense),
+    (DType::F32, 130, Operands::Strided),
+    (DType::F32, 8200, Operands::Dense),
+];
+
+pub fn case(family: usize, (dtype, width, operands): Variant) -> Case {
     let (name, ops) = FAMILIES[family];
     let name = format!("ops/{name}/{dtype}-{width}-{operands:?}").to_lowercase();
     let bound = if width > 1000 { 3 } else { 11 };
@@ -361,21 +373,12 @@ fn case(family: usize, dtype: DType, width: usize, operands: Operands) -> Case {
 
 #[test]
 fn every_op() {
-    use {DType::*, Operands::*};
-    let variants = [
-        (F32, 67, Dense),
-        (F16, 3, Strided),
-        (BF16, 576, Dense),
-        (F32, 1, Dense),
-        (F32, 130, Strided),
-        (F32, 8200, Dense),
-    ];
     let mut cases = Vec::new();
     for family in 0..FAMILIES.len() {
-        for (index, (dtype, width, operands)) in variants.into_iter().enumerate() {
+        for (index, variant) in VARIANTS.into_iter().enumerate() {
             // The first, and one of the others in turn.
-            if full() || index == 0 || index == 1 + family % (variants.len() - 1) {
-                cases.push(case(family, dtype, width, operands));
+            if full() || index == 0 || index == 1 + family % (VARIANTS.len() - 1) {
+                cases.push(case(family, variant));
             }
         }
     }

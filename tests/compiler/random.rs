@@ -155,7 +155,7 @@ impl<'g> Generator<'g> {
 
 fn case(seed: usize, fuse: bool) -> Case {
     let name = format!("random/{seed}/{}", if fuse { "fused" } else { "plain" });
-    let case = Case::new(name, |builder| {
+    let mut case = Case::new(name, |builder| {
         let mut generator = Generator {
             builder,
             random: seeded(seed),
@@ -181,11 +181,8 @@ fn case(seed: usize, fuse: bool) -> Case {
     } else {
         &[ROWS]
     };
-    Case {
-        fuse,
-        chaotic: true,
-        ..case.rows(buckets, &[5, 1, 0, ROWS])
-    }
+    (case.options.fuse, case.chaotic) = (fuse, true);
+    case.rows(buckets, &[5, 1, 0, ROWS])
 }
 
 /// The GPU with some reductions, and at times with too little memory.

@@ -57,7 +57,7 @@ fn transformer(name: &str, dtype: &str, layers: usize) -> Case {
     .input("ids", |random, ids| {
         ids.fill_with(|| random.random_range(0..VOCABULARY) as f64)
     });
-    case.buckets = [1, 2, 24].map(|tokens| Bucket(vec![tokens])).into();
+    case.options.buckets = [1, 2, 24].map(|tokens| Bucket(vec![tokens])).into();
     let mut lengths = [0.0; 2];
     for (step, owners) in case.steps.iter_mut().zip(runs) {
         let position = |&owner: &usize| {
@@ -76,10 +76,8 @@ fn transformer(name: &str, dtype: &str, layers: usize) -> Case {
 fn prefill_and_decoding() {
     let mut cases = vec![transformer("fused", "q4_k", 2)];
     if full() {
-        let unfused = Case {
-            fuse: false,
-            ..transformer("unfused", "f32", 1)
-        };
+        let mut unfused = transformer("unfused", "f32", 1);
+        unfused.options.fuse = false;
         cases.extend([
             transformer("fused", "f16", 2),
             transformer("fused", "q8_0", 2),
