@@ -100,6 +100,15 @@ pub enum Stored {
     None,
 }
 
+impl std::str::FromStr for Stored {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        clap::ValueEnum::from_str(name, false)
+            .map_err(|_| format!("`{name}` is not all, packed or none"))
+    }
+}
+
 /// Compiles ahead of time, for machines other than this one too. It suits a `build.rs`.
 ///
 /// ```no_run
@@ -170,6 +179,8 @@ impl Compiler {
         if self.targets.is_empty() {
             return Err(Error::Request("there is no target to compile for".into()));
         }
+        // The text is what later releases read, and a builder takes names that it cannot spell.
+        contents.graph.to_string().parse::<Graph>()?;
         let file = PendingFile::new(path).map_err(|error| Error::file(path, error))?;
         let mut options = self.options.clone();
         options.buckets = contents.buckets.to_vec();

@@ -53,7 +53,7 @@ pub use embed::Embedder;
 pub use error::{Error, Result};
 pub use loader::Loader;
 pub use report::{
-    Counts, DeviceSummary, Dispatch, Stage, Summary, describe, dispatches, dot, html, listing, size, snapshot,
+    Counts, DeviceSummary, Dispatch, Stage, Summary, describe, dispatches, dot, html, keep_extremes, listing, size, snapshot,
 };
 pub use shapes::Lengths;
 pub use source::Source;

@@ -17,7 +17,7 @@ mod summary;
 
 use std::collections::HashSet;
 
-use crate::ir::{Device, Graph, Plan, Target};
+use crate::ir::{Bucket, Device, Graph, Plan, Target};
 use crate::{Error, Options, Result};
 pub use describe::describe;
 pub use listing::listing;
@@ -37,6 +37,22 @@ pub enum Stage {
     Glsl,
     /// Cranelift's IR for the kernels on the CPU
     Clif,
+}
+
+impl std::str::FromStr for Stage {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        clap::ValueEnum::from_str(name, false)
+            .map_err(|_| format!("`{name}` is not graph, fused, plan, glsl or clif"))
+    }
+}
+
+/// Drops all buckets but the smallest and the largest, which show enough of a language model.
+pub fn keep_extremes(buckets: &mut Vec<Bucket>) {
+    if buckets.len() > 2 {
+        buckets.drain(1..buckets.len() - 1);
+    }
 }
 
 /// A stage of lowering as text, for insta or any other snapshot test. It holds no addresses or

@@ -32,8 +32,8 @@ pub fn run(args: Args) -> Result<()> {
     let (source, limits) = args.graph.open(None)?;
     let graph = source.graph(&limits)?;
     let mut options = args.graph.options(&source, &graph, &limits);
-    if args.graph.buckets.is_empty() && options.buckets.len() > 2 {
-        options.buckets.drain(1..options.buckets.len() - 1);
+    if args.graph.buckets.is_empty() {
+        tensorkiln::keep_extremes(&mut options.buckets);
     }
     let text = tensorkiln::snapshot(&graph, &target, args.stage, &options)?;
     Ok(std::io::stdout().write_all(text.as_bytes())?)
