@@ -60,7 +60,9 @@ impl Choice {
                 .chain(all(Kind::Software).filter(|_| *self != Choice::Auto))
                 .next()
                 .map(|index| vec![index])
-                .ok_or("the only Vulkan driver runs in software, which `auto` never takes".into()),
+                .ok_or(
+                    "the only Vulkan driver is in software (the device `vulkan` takes it)".into(),
+                ),
         }
     }
 }

@@ -6,9 +6,7 @@ use serde::Serialize;
 
 use super::size;
 use super::summary::distinct;
-use crate::ir::{
-    Body, Expr, ExprId, Exprs, Extent, Kernel, Reducer, Reduction, Selected, Store,
-};
+use crate::ir::{Body, Expr, ExprId, Exprs, Extent, Kernel, Reducer, Reduction, Selected, Store};
 
 /// Ops as their definitions spell them, in prefix form. `_` is a literal, a capital is an operand,
 /// and `?` is anything that need not be named.
@@ -168,10 +166,14 @@ fn ops(
             let matches = tree.matches(id, &mut pattern.split(' '), &mut operand);
             matches.then(|| (name.to_string(), Vec::from_iter(operand)))
         });
+        // A norm's scale is computed last, but belongs right after what it scales.
+        let after = idiom
+            .as_ref()
+            .and_then(|(_, operand)| operand.first().copied());
         let (name, operands) = idiom.unwrap_or_else(|| tree.node(id));
         pending.extend(operands);
         if !["", "_", "lane"].contains(&&*name) {
-            found.push((id, name.replace("highest", "max")));
+            found.push(((after.unwrap_or(id), id), name.replace("highest", "max")));
         }
     }
     found.sort();

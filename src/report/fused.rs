@@ -25,7 +25,11 @@ pub(super) fn text(plan: &Plan) -> String {
                 })
             });
             let (text, names) = (format!("kernel {number}  {}", row.work), row.names);
-            Some(Line { text, names })
+            Some(Line {
+                text,
+                names,
+                barrier: false,
+            })
         });
         let lines = fold(&lines.collect::<Vec<_>>(), 1);
         text += &format!("{}\n{lines}\n", heading(plan, schedule));

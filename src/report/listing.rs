@@ -34,26 +34,20 @@ pub fn listing(plan: &Plan) -> String {
             transfers,
         } = Counts::new(plan, schedule);
         let counts = format!("{dispatches} dispatches, {barriers} barriers, {transfers} transfers");
-        let steps = Vec::from_iter(rows(plan, schedule).into_iter().flat_map(lines));
+        let steps = Vec::from_iter(rows(plan, schedule).into_iter().map(line));
         let steps = fold(&steps, 1);
         text += &format!("\n{}: {counts}\n{steps}", heading(plan, schedule));
     }
     text
 }
 
-fn lines(row: Row) -> impl Iterator<Item = Line> {
+fn line(row: Row) -> Line {
     let how = row.how.map(|how| format!("  ({how})")).unwrap_or_default();
-    let text = format!("{:<8}  {:<9}  {}{how}", row.device, row.kind, row.work);
-    let barrier = row.barrier.then(|| Line {
-        text: format!("{:<8}  barrier", ""),
-        names: String::new(),
-    });
-    [Line {
-        text,
+    Line {
+        text: format!("{:<8}  {:<9}  {}{how}", row.device, row.kind, row.work),
         names: row.names,
-    }]
-    .into_iter()
-    .chain(barrier)
+        barrier: row.barrier,
+    }
 }
 
 /// One step. Two repeat each other if they differ only in the numbers in their names.
@@ -61,6 +55,8 @@ fn lines(row: Row) -> impl Iterator<Item = Line> {
 pub(super) struct Line {
     pub text: String,
     pub names: String,
+    /// Whether a barrier follows.
+    pub barrier: bool,
 }
 
 /// `names` cut where numbers begin and end, each piece with whether it is a number or a `*`.
@@ -90,7 +86,9 @@ pub(super) fn fold(lines: &[Line], depth: usize) -> String {
     let keys = Vec::from_iter(lines.iter().map(|line| {
         let shape = Vec::from_iter(pieces(&line.names).map(|(p, number)| (!number).then_some(p)));
         let next = known.len();
-        *known.entry((&line.text, shape)).or_insert(next)
+        *known
+            .entry((&line.text, line.barrier, shape))
+            .or_insert(next)
     }));
     let (mut text, mut start, indent) = (String::new(), 0, "  ".repeat(depth));
     while start < lines.len() {
@@ -119,6 +117,9 @@ pub(super) fn fold(lines: &[Line], depth: usize) -> String {
             None => {
                 let line = format!("{indent}{}  {}", lines[start].text, lines[start].names);
                 text += &format!("{}\n", line.trim_end());
+                if lines[start].barrier {
+                    text += &format!("{indent}{:<8}  barrier\n", "");
+                }
                 start += 1;
             }
         }

@@ -144,9 +144,11 @@ fn arcs(rows: &[Row]) -> String {
     let arc = |(from, to): (usize, usize)| {
         let reach = 72 - (12 * (1 + (to - from).ilog2())).min(84) as i32;
         let (top, bottom) = (from * ROW + ROW / 2 + 2, to * ROW + ROW / 2 - 4);
+        // What every layer reads would hide the rest.
+        let class = if to - from > 8 { "far" } else { "near" };
         let stroke = colour(rows[from].device);
         format!(
-            "<path stroke='{stroke}' d='M72 {top}C{reach} {top} {reach} {bottom} 72 {bottom}'/>"
+            "<path class={class} stroke='{stroke}' d='M72 {top}C{reach} {top} {reach} {bottom} 72 {bottom}'/>"
         )
     };
     let arcs: String = edges(rows).into_iter().map(arc).collect();
