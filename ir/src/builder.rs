@@ -386,6 +386,15 @@ impl<'g> Tensor<'g> {
         self.builder.apply(op, &[self, filters], None)
     }
 
+    /// Each row times the transpose of the entry of `experts` that `chosen` names for it. Rows are
+    /// repeated to match `chosen`, so `[tokens, 1, k]` goes to all the experts of its token.
+    #[track_caller]
+    pub fn expert_matmul(self, experts: Self, chosen: Self) -> Self {
+        let rows = self.broadcast(chosen.shape().into_iter().chain([self.width()]));
+        self.builder
+            .apply(Op::MatMul, &[rows, experts, chosen], None)
+    }
+
     /// Divides by the root mean square of the last axis.
     #[track_caller]
     pub fn rms_norm(self, epsilon: f64) -> Self {

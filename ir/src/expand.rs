@@ -36,6 +36,10 @@ pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Gra
 fn definition<'g>(op: &Op, operands: &[Tensor<'g>]) -> Option<Tensor<'g>> {
     let &x = operands.first()?;
     Some(match *op {
+        Op::MatMul if operands.len() == 3 => {
+            let rows = x.unsqueeze(x.shape().len() - 1);
+            rows.matmul(operands[1].gather(operands[2])).join_heads()
+        }
         Op::MatMul => matmul(x, operands[1]),
         Op::RmsNorm { epsilon } => x * (1.0 / (mean(x * x) + epsilon.0).sqrt()),
         Op::LayerNorm { epsilon } => (x - mean(x)).rms_norm(epsilon.0),

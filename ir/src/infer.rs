@@ -55,6 +55,13 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], declared: Option<&Type>) -> Res
         }
         (Op::Scatter, [state, indices, rows]) => scatter(state, indices, rows)?,
         (Op::MatMul, [x, w]) => matmul(x, w)?,
+        (Op::MatMul, [x, w, chosen]) => {
+            require!(w.shape.len() == 3, "needs experts [count, n, k]");
+            let ty = matmul(x, &Type::new(w.dtype, w.shape[1..].to_vec()))?;
+            let rows = Type::new(DType::I32, x.shape[..x.shape.len() - 1].to_vec());
+            require!(**chosen == rows, "needs an i32 expert for each row");
+            ty
+        }
         (Op::Sigmoid | Op::Silu | Op::Tanh | Op::Gelu | Op::GeluTanh, [x]) => float(x)?,
         (Op::RmsNorm { .. } | Op::LayerNorm { .. }, [x]) => {
             require!(

@@ -52,7 +52,9 @@ impl Interpreter {
     /// Decodes the weights of `graph`.
     pub fn new(graph: &Graph, weights: &dyn Weights) -> Result<Self, GraphError> {
         graph.verify()?;
-        let graph = expand(graph, |_, node| node.op == Op::MatMul)?;
+        let graph = expand(graph, |_, node| {
+            node.op == Op::MatMul && node.operands.len() == 2
+        })?;
         let mut kept = HashMap::new();
         for (value, Node { op, ty, .. }) in graph.iter() {
             let data = match op {

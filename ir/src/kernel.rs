@@ -118,6 +118,21 @@ pub struct Part {
     pub stores: Vec<Store>,
 }
 
+/// The matrices among which each row of a [`MatMul`] chooses. A part's packed matrix holds them one
+/// after the other, so it has `count` times the part's columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Experts {
+    /// How many there are.
+    pub count: usize,
+    /// The argument that has an `i32` for each row, which is clamped.
+    pub chosen: Slot,
+}
+
+impl Experts {
+    /// A part's columns times its lanes are a multiple of this, so experts are whole packed blocks.
+    pub const UNIT: usize = 64;
+}
+
 /// One input times several matrices.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MatMul {
@@ -127,6 +142,8 @@ pub struct MatMul {
     pub depth: usize,
     /// The input.
     pub prologue: Prologue,
+    /// If set, rows have different matrices.
+    pub experts: Option<Experts>,
     /// The matrices. None reads what another writes.
     pub parts: Vec<Part>,
 }

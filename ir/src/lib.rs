@@ -46,7 +46,7 @@ pub use graph::{Graph, GraphError, Node, Value, WeightError, Weights};
 pub use image::{Interpolation, Window};
 pub use interpret::{Array, Interpreter, evaluate};
 pub use kernel::{
-    Argument, AttentionKernel, Body, Cache, Extent, Kernel, Layout, Lookup, MatMul, Nest, Part,
+    Argument, AttentionKernel, Body, Cache, Experts, Extent, Kernel, Layout, Lookup, MatMul, Nest, Part,
     Prologue, Reduction, Slot, Store,
 };
 pub use op::{Attention, Function, Number, Op, Pairing, Reducer};

@@ -224,7 +224,8 @@ pub enum Op {
     /// `(state, indices [n], rows [n, ..])`: the state with rows replaced. An index counts through
     /// all the leading axes that the rows lack. The indices must differ from each other.
     Scatter,
-    /// `(x [.., m, k], w [n, k] or [.., n, k])`: `x` times the transpose of `w`.
+    /// `(x [.., m, k], w [n, k] or [.., n, k])`: `x` times the transpose of `w`. With
+    /// `(x [.., k], w [experts, n, k], chosen [..])`, each row of `x` has the matrix that it chose.
     #[serde(rename = "matmul")]
     MatMul,
 

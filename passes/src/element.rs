@@ -37,6 +37,8 @@ pub(crate) struct Writer<'w> {
     rows: &'w [Dim],
     pub(crate) exprs: Exprs,
     pub(crate) reductions: Vec<Reduction>,
+    /// A matmul reads each row anyway, so it may reduce one that repeats, as for experts.
+    pub(crate) is_matmul: bool,
     /// In an epilogue, the input of the matmul.
     pub(crate) epilogue_of: Option<Value>,
     /// The matmuls that the epilogue reads, each with its column.
@@ -61,6 +63,7 @@ impl<'w> Writer<'w> {
             rows,
             exprs: Exprs::default(),
             reductions: Vec::new(),
+            is_matmul: false,
             epilogue_of: None,
             lanes: IndexSet::new(),
             arguments: IndexMap::new(),
@@ -173,7 +176,7 @@ impl<'w> Writer<'w> {
                 return self.concat(axis, [first, second], index);
             }
             (&Op::Reduce { by }, &[x]) => return self.reduce(value, by, x, index),
-            (Op::MatMul, &[input, _]) => return self.lane(value, input, index),
+            (Op::MatMul, &[input, ..]) => return self.lane(value, input, index),
 
             (Op::Reshape, &[x]) => inner = self.reshaped(index, &node.ty.shape, shape_of(x)),
             (Op::Permute { axes }, _) => axes
@@ -249,10 +252,8 @@ impl<'w> Writer<'w> {
         index: &[ExprId],
     ) -> Result<ExprId, Obstacle> {
         let by_column = index.iter().any(|&at| self.exprs.reads_column(at));
-        if self.epilogue_of.is_some()
-            || by_column
-            || self.graph[result].ty.count() < count(self.rows)
-        {
+        let repeated = self.graph[result].ty.count() < count(self.rows) && !self.is_matmul;
+        if self.epilogue_of.is_some() || by_column || repeated {
             return Err(Obstacle::Unfit(result));
         }
         let last = index.len() - 1;

@@ -1,9 +1,9 @@
 //! Writes a kernel for each root. What does not fit into it becomes a root too.
 
 use tensorkiln_ir::{
-    Argument, Attention, AttentionKernel, Body, COLUMN, Cache, CacheRole, Dim, Expr, ExprId, Exprs,
-    Function, Graph, Kernel, Lookup, MatMul, Matrix, Nest, Number, Op, Part, Prologue, ROW, Recipe,
-    Rows, Value,
+    Argument, Attention, AttentionKernel, Body, COLUMN, Cache, CacheRole, DType, Dim, Experts,
+    Expr, ExprId, Exprs, Function, Graph, Kernel, Lookup, MatMul, Matrix, Nest, Number, Op, Part,
+    Prologue, ROW, Recipe, Rows, Type, Value,
 };
 
 use crate::element::{Obstacle, Strides, Writer, operand, unflatten, walked};
@@ -199,6 +199,7 @@ impl<'f> Fusion<'f> {
         }
 
         let mut writer = self.writer(input_rows);
+        writer.is_matmul = true;
         let mut prologue = prologue(&mut writer, input)?;
         let stores = (0..count(&unrolled)).map(|store| {
             let digit = |axis: usize| store / count(&unrolled[axis + 1..]) % unrolled[axis].bound;
@@ -232,7 +233,21 @@ impl<'f> Fusion<'f> {
             .for_each(finished);
         writer.exprs = exprs;
 
-        let (dtype, columns, lanes) = (matrix.dtype, matrix.columns, matrix.lanes.len());
+        let (dtype, columns, lanes) = (matrix.dtype, count(&columns), matrix.lanes.len());
+        let experts = graph[first].operands.get(2).map(|&chosen| {
+            let (chosen, dtype) = operand(graph, chosen);
+            let chosen = writer.slot(
+                chosen,
+                Argument {
+                    dtype,
+                    written: false,
+                },
+            );
+            Experts {
+                count: matrix.columns / columns,
+                chosen,
+            }
+        });
         let weights = writer.slot(
             Operand::Constant(Recipe::Packed(matrix)),
             Argument {
@@ -251,6 +266,7 @@ impl<'f> Fusion<'f> {
             rows: extent(input_rows),
             depth: depth.bound,
             prologue,
+            experts,
             parts,
         }))
     }
@@ -309,7 +325,7 @@ impl<'f> Fusion<'f> {
     }
 
     /// A task with no expressions, which reads these operands and writes the root.
-    fn anchor(&self, body: Body, mut operands: Vec<(Operand, tensorkiln_ir::DType)>) -> Task {
+    fn anchor(&self, body: Body, mut operands: Vec<(Operand, DType)>) -> Task {
         let read = operands.len();
         operands.push(operand(self.graph, self.root));
         let arguments = operands
@@ -369,7 +385,14 @@ fn prologue(writer: &mut Writer<'_>, input: Value) -> Result<Prologue, Obstacle>
 fn matrix(writer: &Writer<'_>, columns: &[Dim]) -> Result<Matrix, Obstacle> {
     let (graph, exprs) = (writer.graph, &writer.exprs);
     let weight = |matmul: Value| graph[matmul].operands[1];
-    let first = &graph[weight(writer.lanes[0].0)].ty;
+    let chosen = |matmul: Value| graph[matmul].operands.get(2);
+    let (first, first_chosen) = (
+        &graph[weight(writer.lanes[0].0)].ty,
+        chosen(writer.lanes[0].0),
+    );
+    let experts = |ty: &Type| count(&ty.shape[..ty.shape.len() - 2]);
+    let whole = first_chosen.is_none()
+        || (count(columns) * writer.lanes.len()).is_multiple_of(Experts::UNIT);
     let lane = |(position, &(matmul, column)): (usize, &(Value, ExprId))| {
         let (terms, start) = exprs.linear(column);
         let mut digits: Vec<(usize, usize)> = columns.iter().map(|dim| (dim.bound, 0)).collect();
@@ -383,14 +406,17 @@ fn matrix(writer: &Writer<'_>, columns: &[Dim]) -> Result<Matrix, Obstacle> {
         }
         let ty = &graph[weight(matmul)].ty;
         let taken = count(columns) * writer.lanes.iter().filter(|lane| lane.0 == matmul).count();
-        if position >= MAX_LANES || ty.dtype != first.dtype || taken > ty.shape[0].bound {
+        let rows = ty.shape[ty.shape.len() - 2].bound;
+        let alike =
+            (ty.dtype, experts(ty), chosen(matmul)) == (first.dtype, experts(first), first_chosen);
+        if position >= MAX_LANES || !alike || !whole || taken > rows {
             return Err(Obstacle::Unfit(matmul));
         }
         Ok(rows_of(
             graph,
             weight(matmul),
             start as usize,
-            digits.into_iter().rev(),
+            digits.into_iter().rev().chain([(experts(ty), rows)]),
         ))
     };
     let lanes = writer
@@ -401,8 +427,8 @@ fn matrix(writer: &Writer<'_>, columns: &[Dim]) -> Result<Matrix, Obstacle> {
         .collect::<Result<_, _>>()?;
     Ok(Matrix {
         dtype: first.dtype,
-        columns: count(columns),
-        depth: first.shape[1].bound,
+        columns: experts(first) * count(columns),
+        depth: first.shape[first.shape.len() - 1].bound,
         lanes,
     })
 }
@@ -424,7 +450,7 @@ fn rows_of(
     let node = &graph[weight];
     Rows {
         weight: node.op.name().unwrap_or_default().into(),
-        count: node.ty.shape[0].bound,
+        count: count(&node.ty.shape[..node.ty.shape.len() - 1]),
         start,
         digits,
     }

@@ -66,6 +66,10 @@ fn joined(first: &Task, second: &Task) -> Option<Task> {
             .map(|nest| (&mut nest.reductions, &mut nest.stores))
             .unzip(),
         Body::MatMul(matmul) => {
+            matmul
+                .experts
+                .iter_mut()
+                .for_each(|experts| experts.chosen = slots[experts.chosen]);
             [&mut matmul.prologue.value, &mut matmul.prologue.scale]
                 .into_iter()
                 .for_each(&mut import);
@@ -100,7 +104,8 @@ fn joined(first: &Task, second: &Task) -> Option<Task> {
             nests.len()
         }
         (Body::MatMul(a), Body::MatMul(b))
-            if (a.rows, a.depth, &a.prologue) == (b.rows, b.depth, &b.prologue) =>
+            if (a.rows, a.depth, &a.prologue, a.experts)
+                == (b.rows, b.depth, &b.prologue, b.experts) =>
         {
             a.parts.extend(b.parts);
             a.parts.len()

@@ -99,6 +99,7 @@ fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
     };
     let mut needed: Vec<Value> = graph.outputs.iter().map(|&(_, value)| value).collect();
     for (value, node) in graph.iter() {
+        needed.extend(node.operands.get(2).filter(|_| node.op == Op::MatMul));
         match (&node.op, &node.operands[..]) {
             (Op::Attention(_), &[queries, _, _, table, sequences, last]) => {
                 needed.extend([value, queries, table, sequences, last]);
@@ -107,6 +108,10 @@ fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
                 needed.extend([value, indices])
             }
             (Op::Scatter, _) => needed.push(value),
+            (Op::Broadcast, _)
+                if users[value.0]
+                    .iter()
+                    .all(|&user| graph[user].op == Op::MatMul) => {}
             // Repeats along a row cost nothing, since backends compute them once for the row.
             (Op::Broadcast, &[operand]) => {
                 let source = viewed(graph, operand);
@@ -139,8 +144,8 @@ fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
 #[derive(Clone, Copy, PartialEq)]
 enum Group {
     Root(Value),
-    /// The prologue of all matmuls of this input, which `merge` joins.
-    Prologue(Value),
+    /// The prologues of matmuls, which each compute their input for next to nothing.
+    Prologue,
     Several,
 }
 
@@ -164,7 +169,7 @@ fn shared(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
             roots.insert(value);
         }
         let group = match node.op {
-            Op::MatMul => Some(Group::Prologue(node.operands[0])),
+            Op::MatMul => Some(Group::Prologue),
             _ if roots.contains(value) => Some(Group::Root(value)),
             _ => groups[value.0],
         };

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorkiln_ir::{DType, Graph, GraphError, Node, Op, Type, Value, expand};
+use tensorkiln_ir::{DType, Experts, Graph, GraphError, Node, Op, Type, Value, expand};
 
 use crate::shape::{given, storage, viewed};
 
@@ -20,6 +20,10 @@ pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
     let (keys, values) = (caches(1), caches(2));
     let defined = expand(graph, |_, node| !matches!(node.op, Op::Derived(_)))?;
     let expanded = expand(&flatten_weights(defined), |graph, node| match node.op {
+        Op::MatMul if node.operands.len() == 3 => {
+            let Node { op, ty, .. } = &graph[node.operands[1]];
+            matches!(op, Op::Weight { .. }) && ty.shape[1].bound.is_multiple_of(Experts::UNIT)
+        }
         Op::MatMul => is_matrix(&graph[node.operands[1]]),
         // Keys and values are laid out differently, so no state can be both.
         Op::Attention(_) => {

@@ -136,7 +136,7 @@ pub(crate) fn build<'j>(
     ])
     .numbers(&[
         ("KV_HEADS", a.kv_heads),
-        ("QUERIES", shape.queries),
+        ("QUERY_HEADS", shape.queries),
         ("KEY_SIZE", key_size),
         ("VALUE_SIZE", value_size),
     ])

@@ -6,8 +6,7 @@ use tensorkiln_ir::{Layout, Refusal, Tier, Tile};
 use crate::matmul::Product;
 use crate::{Built, Tiles, require};
 
-/// The most rows for which a thread keeps sums, when weights are streamed and when they are not.
-const STREAMED_ROWS: usize = 4;
+/// The rows for which a thread keeps sums, when there are many.
 const TILED_ROWS: usize = 8;
 /// The threads that a multiprocessor holds at once, at the 64 registers of a streaming one.
 const RESIDENT_THREADS: usize = 1024;
@@ -36,7 +35,7 @@ fn usable(product: &Product<'_>, tier: Tier) -> Result<(), Refusal> {
 
 pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
     usable(product, tier)?;
-    let mut tiles = if product.rows <= STREAMED_ROWS {
+    let mut tiles = if product.streams() {
         streaming(product)
     } else {
         tiled(product)
@@ -48,7 +47,8 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
 /// With few rows, one wave of workgroups shares out the weights evenly, since each has to prepare
 /// the input first.
 fn streaming(product: &Product<'_>) -> Vec<Tile> {
-    let (units, rows, depth) = (product.job.gpu.units, product.rows, product.tiles);
+    let (units, rows, depth) = (product.job.gpu.units, product.sharing(), product.tiles);
+    let matrices = product.rows / rows;
     let total: usize = product.bands.iter().map(|bands| bands.count).sum();
     let splits =
         (1..=depth.min(32)).filter(|&split| split.is_power_of_two() || depth.is_multiple_of(split));
@@ -68,9 +68,9 @@ fn streaming(product: &Product<'_>) -> Vec<Tile> {
             reuse: 1,
             staged,
         };
-        let tile = (total.div_ceil(groups)..)
+        let tile = ((matrices * total).div_ceil(groups).min(total)..)
             .map(with)
-            .find(|&tile| product.groups(tile) <= groups.max(product.bands.len()));
+            .find(|&tile| product.groups(tile) <= groups.max(matrices * product.bands.len()));
         tiles.extend(tile.filter(|tile| !tiles.contains(tile)));
     }
     // In the time that a crew takes for a tile of weights.
@@ -174,7 +174,7 @@ pub(crate) fn build<'j>(
         );
     if tile.staged {
         let stage = product
-            .stage("dot_stage.glsl", product.rows, tile)
+            .stage("dot_stage.glsl", product.slots(tile), tile)
             .numbers(&numbers)
             .exchange(reduces);
         let workspace_bytes = summaries_at + 16 * staged_rows * summaries;
@@ -197,6 +197,7 @@ pub(crate) fn build<'j>(
         .exchange(reduces);
     Ok(Built {
         shaders: vec![shader],
+        workspace_bytes: usize::from(product.routes(tile)) * values_at,
         ..Built::default()
     })
 }

@@ -141,11 +141,14 @@ pub fn signature(kernel: &Kernel, bucket: &Bucket) -> String {
                 .parts
                 .iter()
                 .map(|part| format!(" {}x{}", dtype(part.weights), part.columns * part.lanes));
+            let experts = matmul
+                .experts
+                .map(|experts| format!(" of {}", experts.count));
             format!(
                 "matmul {}x{}{}",
                 matmul.rows.bound(bucket),
                 matmul.depth,
-                parts.collect::<String>()
+                parts.chain(experts).collect::<String>()
             )
         }
         Body::Lookup(lookup) => format!("lookup {}x{}", lookup.rows.bound(bucket), lookup.depth),

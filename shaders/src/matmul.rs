@@ -4,7 +4,7 @@ use tensorkiln_ir::{Expr, MatMul, Part, Plan, Refusal, Tier, Tile};
 
 use crate::layout::{self, Bands, TILE_DEPTH};
 use crate::shader::Shader;
-use crate::{Built, Job, Tiles, dot, hooks, matrix};
+use crate::{Built, Job, Tiles, dot, hooks, matrix, require};
 
 /// Up to this many rows, dot products keep up with the memory, and matrices would be mostly empty.
 const FEW_ROWS: usize = 4;
@@ -24,7 +24,7 @@ pub(crate) fn tiers<'j>(job: Job<'j>, matmul: &'j MatMul) -> Vec<(Tier, Tiles)> 
     let dots = [Tier::IntegerDot, Tier::Portable].map(|tier| (tier, dot::tiles(&product, tier)));
     let matrices =
         [Tier::Fragments, Tier::Coopmat].map(|tier| (tier, matrix::tiles(&product, tier)));
-    if product.rows <= FEW_ROWS {
+    if product.streams() {
         [dots, matrices]
     } else {
         [matrices, dots]
@@ -39,12 +39,30 @@ pub(crate) fn build<'j>(
     tile: Tile,
 ) -> Result<Built<'j>, Refusal> {
     let product = Product::new(job, matmul);
-    let built = match tier {
+    require(tile.rows > 0 && tile.columns > 0, "the tile is empty")?;
+    let mut built = match tier {
         Tier::Fragments | Tier::Coopmat => matrix::build(&product, tier, tile)?,
         _ => dot::build(&product, tier, tile)?,
     };
+    if let Some(experts) = matmul.experts.filter(|_| product.routes(tile)) {
+        let threads = tile.threads.max(job.gpu.max_threads.min(1024) / 128 * 128);
+        let routes = product
+            .shader("routes.glsl", threads, 1, tile)
+            .define("GROUP_ROWS", tile.rows);
+        built.shaders.insert(
+            0,
+            routes
+                .shared("uint", "counts", experts.count)
+                .shared("uint", "cursors", experts.count),
+        );
+    }
     let weights = 8 * product.bands.iter().map(|bands| bands.count).sum::<usize>() * matmul.depth;
-    let bytes_read = product.bands.iter().map(|bands| bands.bytes()).sum();
+    let bytes_read = product.matrices()
+        * product
+            .bands
+            .iter()
+            .map(|bands| bands.bytes())
+            .sum::<usize>();
     Ok(Built {
         bytes_read,
         operations: 2 * product.rows * weights,
@@ -64,6 +82,44 @@ impl<'j> Product<'j> {
         }
     }
 
+    /// The most experts that the rows choose between them, or 1.
+    fn matrices(&self) -> usize {
+        self.matmul
+            .experts
+            .map_or(1, |experts| experts.count.min(self.rows))
+    }
+
+    /// The rows that share a matrix, on average.
+    pub(crate) fn sharing(&self) -> usize {
+        self.rows.div_ceil(self.matrices())
+    }
+
+    /// Whether reading the weights is nearly all of the work.
+    pub(crate) fn streams(&self) -> bool {
+        self.matmul
+            .experts
+            .map_or(self.rows <= FEW_ROWS, |experts| self.rows <= experts.count)
+    }
+
+    /// Whether rows are first sorted by expert.
+    pub(crate) fn routes(&self, tile: Tile) -> bool {
+        self.matmul.experts.is_some() && tile.rows > 1
+    }
+
+    /// The most tiles down the rows. Each expert may leave one nearly empty.
+    fn row_groups(&self, tile: Tile) -> usize {
+        (self.rows + self.matrices() * (tile.rows - 1)) / tile.rows
+    }
+
+    /// The slots that a stage has to visit.
+    pub(crate) fn slots(&self, tile: Tile) -> usize {
+        if self.routes(tile) {
+            self.staging(tile).0
+        } else {
+            self.rows
+        }
+    }
+
     /// The workgroups across each part, when one covers `columns` rows of weights.
     fn groups_across(&self, columns: usize) -> Vec<usize> {
         self.bands
@@ -73,7 +129,7 @@ impl<'j> Product<'j> {
     }
 
     pub(crate) fn groups(&self, tile: Tile) -> usize {
-        self.rows.div_ceil(tile.rows) * self.groups_across(tile.columns).iter().sum::<usize>()
+        self.row_groups(tile) * self.groups_across(tile.columns).iter().sum::<usize>()
     }
 
     pub(crate) fn strip_words(&self) -> usize {
@@ -83,10 +139,13 @@ impl<'j> Product<'j> {
             .fold(1, usize::max)
     }
 
-    /// The rows of a workspace, and where their values start, after a scale for each.
+    /// The slots of a workspace, and where their values start, after their scales and routes.
     pub(crate) fn staging(&self, tile: Tile) -> (usize, usize) {
-        let rows = self.rows.next_multiple_of(tile.rows);
-        (rows, (4 * rows).next_multiple_of(Plan::ALIGNMENT))
+        let slots = self.row_groups(tile) * tile.rows;
+        (
+            slots,
+            (4 * (2 * slots + 1)).next_multiple_of(Plan::ALIGNMENT),
+        )
     }
 
     fn shader(
@@ -100,7 +159,14 @@ impl<'j> Product<'j> {
         let reduces_first = job.kernel.exprs.reads(matmul.prologue.value, |expr| {
             matches!(expr, Expr::Reduced(_))
         });
-        hooks::sized(Shader::new(job, template, threads, groups), job)
+        let mut shader = hooks::sized(Shader::new(job, template, threads, groups), job);
+        if let Some(experts) = matmul.experts {
+            shader = shader.numbers(&[("EXPERTS", experts.count), ("CHOSEN", experts.chosen)]);
+        }
+        if self.routes(tile) {
+            shader = shader.define("ROUTES_AT", 4 * self.staging(tile).0);
+        }
+        shader
             .numbers(&[
                 ("DEPTH", matmul.depth),
                 ("TILES", self.tiles),
@@ -133,10 +199,7 @@ impl<'j> Product<'j> {
             self.shader(template, tile.threads, self.groups(tile), tile),
             &matrices,
         )
-        .numbers(&[
-            ("SPLIT", tile.split),
-            ("ROW_GROUPS", self.rows.div_ceil(tile.rows)),
-        ])
+        .numbers(&[("SPLIT", tile.split), ("ROW_GROUPS", self.row_groups(tile))])
         .part_groups(&self.groups_across(tile.columns))
         .table("COLUMNS", parts.iter().map(|part| part.columns))
         .table("LANES", parts.iter().map(|part| part.lanes))

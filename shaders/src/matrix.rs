@@ -91,7 +91,8 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
             } else {
                 16
             };
-        let sensible = rows < 2 * product.rows.max(m)
+        let sensible = rows
+            < 2 * product.sharing().max(m) + usize::from(product.matmul.experts.is_some())
             && (4..=16).contains(&subgroups)
             && (down == 1 || high >= 4);
         let sliced = split
@@ -186,10 +187,11 @@ pub(crate) fn build<'j>(
         ])
         .table("BY_ROWS", product.matmul.parts.iter().map(by_rows))
         .shared("uvec4", "pool", loaded.max(summed));
+    let slots = product.slots(tile);
     let groups = if fragments {
-        product.rows / 16 * 8 + (product.rows % 16).min(8)
+        slots / 16 * 8 + (slots % 16).min(8)
     } else {
-        product.rows
+        slots
     };
     let stage = product
         .stage("matrix_stage.glsl", groups, tile)

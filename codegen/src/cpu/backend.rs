@@ -92,6 +92,9 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn fit(&self, kernel: &Kernel, bucket: &Bucket) -> Result<Config, Refusal> {
         let workspace_bytes = match &kernel.body {
+            Body::MatMul(matmul) if matmul.experts.is_some() => {
+                return Err(Refusal("the CPU has no expert matmul".into()));
+            }
             Body::MatMul(matmul) => panels::stages(matmul, bucket, self.tier).1,
             Body::Attention(attention) => panels::segments_bytes(attention, bucket),
             Body::Loops(_) | Body::Lookup(_) => 0,

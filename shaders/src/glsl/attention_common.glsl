@@ -12,18 +12,18 @@ VIEW(Counters, uint, 4, coherent);
 #define KV_HEAD (GROUP / SPLIT % KV_HEADS)
 // The last tokens see the most, so they start first.
 #define FIRST_ROW ((ROW_GROUPS - 1 - GROUP / (SPLIT * KV_HEADS)) * GROUP_ROWS)
-#define ROW_COUNT (TOKENS * QUERIES)
+#define ROW_COUNT (TOKENS * QUERY_HEADS)
 
 const float LOG2_E = 1.442695041, LOWEST = -1e30;
 
 // A row's position among the queries and the results. Rows past the end repeat the last.
 uint row_index(uint row) {
     row = min(FIRST_ROW + min(row, GROUP_ROWS - 1), ROW_COUNT - 1);
-    return (row / QUERIES * KV_HEADS + KV_HEAD) * QUERIES + row % QUERIES;
+    return (row / QUERY_HEADS * KV_HEADS + KV_HEAD) * QUERY_HEADS + row % QUERY_HEADS;
 }
 
 uint token_of(uint row) {
-    return row_index(row) / (KV_HEADS * QUERIES);
+    return row_index(row) / (KV_HEADS * QUERY_HEADS);
 }
 
 bool exists(uint row) {

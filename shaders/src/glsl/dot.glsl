@@ -7,6 +7,7 @@
 #endif
 #include "common.glsl"
 #include "functions.glsl"
+#include "input.glsl"
 #include "weights.glsl"
 
 #if STAGED
@@ -112,13 +113,14 @@ void keep_sums(uint item) {
 }
 
 void run(const uint part, uint first_row, uint first_band) {
-    uint rows = ROWS, item = THREAD / 32, done = 0, slot = STAGED == 1 ? first_row : 0;
-    if (first_row >= rows) return;
+    uint item = THREAD / 32, done = 0, slot = STAGED == 1 ? first_row : 0;
+    if (first_row >= SLOTS) return;
+    expert = expert_of(row_at(first_row));
     // The first weights are on their way while the input is prepared.
     load(part, first_band, item, done);
     prepare_levels();
 #if !STAGED
-    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) prepare_row(min(first_row + row, rows - 1), row);
+    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) prepare_row(some_row(first_row + row), row);
 #endif
     barrier();
 
@@ -143,13 +145,13 @@ void run(const uint part, uint first_row, uint first_band) {
     const uint lanes = LANES(part), columns = GROUP_BANDS * 8 / lanes;
     for (uint point = THREAD; point < GROUP_ROWS * columns; point += THREADS) {
         uint row = point / columns, column = first_band * 8 / lanes + point % columns;
-        if (first_row + row >= rows || column >= COLUMNS(part)) continue;
+        if (row_at(first_row + row) < 0 || column >= COLUMNS(part)) continue;
         vec2 totals = vec2(0);
         [[unroll]] for (uint piece = 0; piece < SPLIT * PIECES; piece++) {
             uint at = partial_index(row, point % columns * lanes, piece);
             totals += vec2(partials[at], partials[at + lanes - 1]);
         }
-        store(part, results(part, int(first_row + row), int(column), totals * get_scale(slot + row)));
+        store(part, results(part, row_at(first_row + row), int(column), totals * get_scale(slot + row)));
     }
 }
 

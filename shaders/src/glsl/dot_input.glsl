@@ -4,8 +4,6 @@
 // As floats, a tile is 8 quads of 4 strips. As integers, it is 2 halves of 4 strips, and each strip
 // has a summary: its scale, and the sums of its halves and of all of it.
 
-#include "input.glsl"
-
 #if STAGED
 #define put_floats(index, value) OutFloats4(advance(workspace, VALUES_AT)).at[index] = value
 #define put_word(index, word, value) OutWords(advance(workspace, VALUES_AT)).at[4 * (index) + word] = value
@@ -35,14 +33,14 @@ void put_quad(uint slot, uint quad, vec4 values) {
 }
 
 // All threads must call it.
-void prepare_row(uint row, uint slot) {
-    if (REDUCES_FIRST == 1) reduce_row(0, int(row), THREADS);
+void prepare_row(int row, uint slot) {
+    if (REDUCES_FIRST == 1) reduce_row(0, row, THREADS);
     const uint batch = min(ceiling(32 * TILES, THREADS), 4);
     for (uint start = 0; start < 32 * TILES; start += batch * THREADS) {
         vec4 values[batch];
         [[unroll]] for (uint step = 0; step < batch; step++) values[step] = input_quad(row, start + step * THREADS + THREAD);
         [[unroll]] for (uint step = 0; step < batch; step++) put_quad(slot, start + step * THREADS + THREAD, values[step]);
     }
-    if (REDUCES_FIRST == 0) reduce_row(0, int(row), THREADS);
-    if (THREAD == 0) put_scale(slot, input_scale(int(row)));
+    if (REDUCES_FIRST == 0) reduce_row(0, row, THREADS);
+    if (THREAD == 0) put_scale(slot, input_scale(row));
 }

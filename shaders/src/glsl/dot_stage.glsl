@@ -2,8 +2,9 @@
 
 #include "common.glsl"
 #include "functions.glsl"
+#include "input.glsl"
 #include "dot_input.glsl"
 
 void main() {
-    if (GROUP < ROWS) prepare_row(GROUP, GROUP);
+    if (GROUP < SLOTS && row_at(GROUP) >= 0) prepare_row(row_at(GROUP), GROUP);
 }

@@ -3,6 +3,7 @@
 
 #include "matrices.glsl"
 #include "functions.glsl"
+#include "input.glsl"
 #include "weights.glsl"
 
 #define SUBGROUP_DOWN (gl_SubgroupID % DOWN)
@@ -22,7 +23,7 @@ Sums sums[HIGH][WIDE];
 
 // Sums reach the epilogue through shared memory, a row of matrices at a time, so that its loads
 // and stores are of neighbours.
-void finish(const uint part, uint first_row, uint first_band, uint rows) {
+void finish(const uint part, uint first_row, uint first_band) {
     const uint lanes = LANES(part), columns = GROUP_WIDTH / lanes, points = DOWN * M * columns;
     const uint stride = GROUP_WIDTH / 4 + 1, batch = min(ceiling(points, THREADS), 8);
     [[unroll]] for (uint high = 0; high < HIGH; high++) {
@@ -44,11 +45,10 @@ void finish(const uint part, uint first_row, uint first_band, uint rows) {
                     uint at = (slice * DOWN * M + down) * stride + along * lanes / 4, first = along * lanes % 4;
                     totals += uintBitsToFloat(uvec2(pool[at][first], pool[at][first + lanes - 1]));
                 }
-                uint row = first_row + (down / M * HIGH + high) * M + down % M, column = first_band * 8 / lanes + along;
-                wanted[step] = row < rows && column < COLUMNS(part) && start + step * THREADS + THREAD < points;
-                row = min(row, rows - 1);
-                totals *= Floats(workspace).at[row];
-                pending[step] = results(part, int(row), int(min(column, COLUMNS(part) - 1)), totals);
+                uint slot = first_row + (down / M * HIGH + high) * M + down % M, column = first_band * 8 / lanes + along;
+                wanted[step] = row_at(slot) >= 0 && column < COLUMNS(part) && start + step * THREADS + THREAD < points;
+                totals *= Floats(workspace).at[slot];
+                pending[step] = results(part, some_row(slot), int(min(column, COLUMNS(part) - 1)), totals);
             }
             [[unroll]] for (uint step = 0; step < batch; step++) {
                 if (wanted[step]) store(part, pending[step]);
@@ -58,8 +58,9 @@ void finish(const uint part, uint first_row, uint first_band, uint rows) {
 }
 
 void main() {
-    uint first_row = GROUP % ROW_GROUPS * GROUP_ROWS, group = GROUP / ROW_GROUPS, rows = ROWS;
-    if (first_row >= rows) return;
+    uint first_row = GROUP % ROW_GROUPS * GROUP_ROWS, group = GROUP / ROW_GROUPS;
+    if (first_row >= SLOTS) return;
+    expert = expert_of(row_at(first_row));
 #ifdef LEVELS
     prepare_levels();
     barrier();
@@ -69,6 +70,6 @@ void main() {
         [[unroll]] for (uint next = 0; next < HIGH * WIDE; next++) sums[next / WIDE][next % WIDE] = Sums(0.0);
         uint first_band = (group - FIRST_GROUP(part)) * GROUP_WIDTH / 8;
         multiply(part, first_row, first_band);
-        finish(part, first_row, first_band, rows);
+        finish(part, first_row, first_band);
     }
 }

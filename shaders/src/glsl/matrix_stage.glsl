@@ -11,22 +11,22 @@
 const uint QUADS = ceiling(32 * TILES, THREADS), TAKEN = 1 + FRAGMENTS;
 
 void main() {
-    uint first = FRAGMENTS == 1 ? GROUP / 8 * 16 + GROUP % 8 : GROUP, rows = ROWS;
-    if (first >= rows) return;
+    uint first = FRAGMENTS == 1 ? GROUP / 8 * 16 + GROUP % 8 : GROUP;
+    if (first >= SLOTS || row_at(first) < 0) return;
     vec4 values[TAKEN][QUADS];
     float largest[TAKEN];
     [[unroll]] for (uint next = 0; next < TAKEN; next++) {
-        uint row = min(first + 8 * next, rows - 1);
-        if (REDUCES_FIRST == 1) reduce_row(0, int(row), THREADS);
+        int row = some_row(first + 8 * next);
+        if (REDUCES_FIRST == 1) reduce_row(0, row, THREADS);
         [[unroll]] for (uint step = 0; step < QUADS; step++) values[next][step] = input_quad(row, step * THREADS + THREAD);
     }
     [[unroll]] for (uint next = 0; next < TAKEN; next++) {
-        uint row = min(first + 8 * next, rows - 1);
+        int row = some_row(first + 8 * next);
         vec4 sizes = vec4(1e-30);
         [[unroll]] for (uint step = 0; step < QUADS; step++) sizes = max(sizes, abs(values[next][step]));
         largest[next] = across(THREADS, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) / 1024.0;
-        if (REDUCES_FIRST == 0 || TAKEN > 1) reduce_row(0, int(row), THREADS);
-        if (THREAD == 0) OutFloats(workspace).at[first + 8 * next] = largest[next] * input_scale(int(row));
+        if (REDUCES_FIRST == 0 || TAKEN > 1) reduce_row(0, row, THREADS);
+        if (THREAD == 0) OutFloats(workspace).at[first + 8 * next] = largest[next] * input_scale(row);
     }
 
     uvec2 staged = advance(workspace, VALUES_AT);

@@ -21,8 +21,11 @@ void prepare_levels() {
 #endif
 }
 
+// Which of a part's matrices this workgroup reads.
+uint expert = 0;
+
 uvec2 band_address(const uint part, uint band) {
-    return advance(arguments[WEIGHTS(part)], min(band, BANDS(part) - 1) * BAND_BYTES(part));
+    return advance(arguments[WEIGHTS(part)], (expert * BANDS(part) + min(band, BANDS(part) - 1)) * BAND_BYTES(part));
 }
 
 // Where a thread's factors are among those of its tile.
