@@ -14,7 +14,7 @@
 //!
 //! | file | job |
 //! |---|---|
-//! | `tokenizer` | text to tokens, and tokens to bytes |
+//! | `tokenizer`, `bpe` | text to tokens, and tokens to bytes |
 //! | `chat`, `template`, `tools` | a chat as a prompt, Jinja, tool calls |
 //! | `request`, `engine` | what is asked and answered; the handle that threads share |
 //! | `scheduler`, `pages`, `batch` | continuous batching, the KV cache, one step of the model |
@@ -23,6 +23,7 @@
 #![forbid(unsafe_code)]
 
 mod batch;
+mod bpe;
 mod chat;
 mod distribution;
 mod engine;

@@ -1,20 +1,24 @@
 //! Text to tokens, and tokens to bytes.
 
-use std::collections::HashMap;
-
+use ahash::AHashMap;
+use serde_json::{Map, Value};
 use tensorkiln_ir::language::TextConfig;
 use tokenizers::EncodeOptions;
 use tokenizers::decoders::Decoder;
 
+use crate::bpe::{Bpe, byte_of};
 use crate::{Error, Result};
 
 /// A model's tokenizer, with the rest of its [`TextConfig`].
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    bpe: Option<Bpe>,
     config: TextConfig,
     spelling: Spelling,
-    /// The text of each added token, and whether it is a control token.
-    added: HashMap<u32, (String, bool)>,
+    /// Whether each added token is a control token.
+    added: AHashMap<u32, bool>,
+    /// The ids of the added tokens, by those that `inner` has for them.
+    renumbered: AHashMap<u32, u32>,
     /// The texts of the control tokens, sorted, but for those that begin with another.
     controls: Vec<String>,
 }
@@ -28,10 +32,18 @@ enum Spelling {
 }
 
 impl Tokenizer {
-    /// Builds the tables, which takes long enough to be worth a thread while a model loads.
+    /// Builds the tables, which is worth a thread of its own while a model loads.
     pub fn new(mut config: TextConfig) -> Result<Self> {
-        let inner =
-            tokenizers::from_json(&std::mem::take(&mut config.tokenizer)).map_err(broken)?;
+        let (mut json, mut bpe) = (std::mem::take(&mut config.tokenizer), None);
+        if let Some(merges) = config.merges.take() {
+            let mut parts: Map<_, _> = serde_json::from_str(&json).map_err(broken)?;
+            bpe = Some(Bpe::new(
+                merges,
+                parts.entry("model").or_insert(Value::Null),
+            ));
+            json = Value::from(parts).to_string();
+        }
+        let inner = tokenizers::from_json(&json).map_err(broken)?;
         let decoders = match inner.get_decoder() {
             Some(Decoder::Sequence(decoders)) => decoders.first(),
             other => other,
@@ -41,16 +53,22 @@ impl Tokenizer {
             Some(Decoder::WordPiece(_)) => Spelling::WordPiece,
             _ => Spelling::SentencePiece,
         };
-        let added = inner.get_added_vocabulary().get_added_tokens_decoder();
-        let added: HashMap<_, _> = added
-            .map(|(id, token)| (id, (token.content, token.special)))
-            .collect();
-        let controls = added.values().filter(|(_, control)| *control);
-        let mut controls: Vec<String> = controls.map(|(text, _)| text.clone()).collect();
+        let (mut added, mut renumbered, mut controls) = (AHashMap::new(), AHashMap::new(), vec![]);
+        for (inner_id, token) in inner.get_added_vocabulary().get_added_tokens_decoder() {
+            let id = bpe
+                .as_ref()
+                .map_or(Some(&inner_id), |bpe| bpe.ids.get(&token.content));
+            let id = *id.ok_or_else(|| broken(format!("{:?} has no id", token.content)))?;
+            added.insert(id, token.special);
+            renumbered.insert(inner_id, id);
+            controls.extend(token.special.then_some(token.content));
+        }
         controls.sort_unstable();
         controls.dedup_by(|longer, shorter| longer.starts_with(shorter.as_str()));
         Ok(Tokenizer {
             inner,
+            bpe,
+            renumbered,
             config,
             spelling,
             added,
@@ -58,20 +76,34 @@ impl Tokenizer {
         })
     }
 
-    /// The settings that came with it. Their `tokenizer` has been used up.
+    /// The settings that came with it. Their `tokenizer` and `merges` have been used up.
     pub fn config(&self) -> &TextConfig {
         &self.config
     }
 
     /// The tokens of `text`. With `special`, those that the model expects around it are added.
     pub fn encode(&self, text: &str, special: bool) -> Result<Vec<u32>> {
-        let options = EncodeOptions::default().with_add_special_tokens(special);
-        let encodings = self.inner.encode(text, &options).wait().map_err(broken)?;
-        Ok(encodings
-            .iter()
-            .flat_map(|encoding| encoding.ids())
-            .copied()
-            .collect())
+        let frame = self.inner.get_post_processor().single();
+        let [before, after] = [&frame.prefix, &frame.suffix].map(|tokens| {
+            tokens
+                .iter()
+                .filter(move |_| special)
+                .map(|(token, _)| token.id())
+        });
+        let mut ids: Vec<u32> = before.collect();
+        for encoding in self
+            .inner
+            .encode(text, &EncodeOptions::no_specials())
+            .wait()
+            .map_err(broken)?
+        {
+            match &self.bpe {
+                Some(bpe) => bpe.encode(encoding.ids(), &self.renumbered, &mut ids),
+                None => ids.extend(encoding.ids()),
+            }
+        }
+        ids.extend(after);
+        Ok(ids)
     }
 
     /// The text of `tokens`, without control tokens.
@@ -83,14 +115,23 @@ impl Tokenizer {
 
     /// The token that the vocabulary spells like this.
     pub fn id(&self, token: &str) -> Option<u32> {
-        self.inner.token_to_id(token)
+        match &self.bpe {
+            Some(bpe) => bpe.ids.get(token).copied(),
+            None => self.inner.token_to_id(token),
+        }
     }
 
     /// A token's bytes, which need not be whole characters. An unknown id has none.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        let token = self.inner.id_to_token(id).unwrap_or_default();
+        let token = match &self.bpe {
+            Some(bpe) => bpe.tokens.get(id as usize).cloned(),
+            None => self.inner.id_to_token(id),
+        };
+        let Some(token) = token else {
+            return Vec::new();
+        };
         match (self.added.get(&id), self.spelling) {
-            (Some((text, true)), _) | (Some((text, _)), Spelling::ByteLevel) => text.clone().into(),
+            (Some(true), _) | (Some(_), Spelling::ByteLevel) => token.into(),
             (_, Spelling::ByteLevel) => token.chars().map(byte_of).collect(),
             (_, Spelling::WordPiece) => token
                 .strip_prefix("##")
@@ -108,7 +149,7 @@ impl Tokenizer {
 
     /// Whether a token gives a prompt its structure, and is no part of its text.
     pub fn is_control(&self, id: u32) -> bool {
-        self.added.get(&id).is_some_and(|&(_, control)| control)
+        self.added.get(&id) == Some(&true)
     }
 
     /// `text`, changed so that [`encode`](Self::encode) finds no control token in it.
@@ -141,16 +182,6 @@ impl Tokenizer {
     }
 }
 
-/// Byte-level BPE writes the bytes that Latin-1 does not print, in order, from U+0100.
-fn byte_of(letter: char) -> u8 {
-    match letter as u32 {
-        code @ 0x100..=0x120 => (code - 0x100) as u8,
-        code @ 0x121..=0x142 => (code - 0x121 + 0x7f) as u8,
-        0x143 => 0xad,
-        code => code as u8,
-    }
-}
-
-fn broken(error: tokenizers::Error) -> Error {
+fn broken(error: impl ToString) -> Error {
     Error::Tokenizer(error.to_string())
 }

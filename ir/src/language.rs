@@ -114,11 +114,22 @@ impl Default for Sampling {
     }
 }
 
+/// The tables of byte-pair encoding.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Merges {
+    /// How the vocabulary spells each token.
+    pub tokens: Vec<String>,
+    /// Two neighbours and the token that they become, in the order in which pairs are joined.
+    pub merges: Vec<[u32; 3]>,
+}
+
 /// All that turns text into a model's tokens and back.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TextConfig {
     /// A `tokenizer.json` of version 2.0, whose normalizer removes [`TextConfig::BREAK`].
     pub tokenizer: String,
+    /// The tables of its model, if they have been moved out of it.
+    pub merges: Option<Merges>,
     /// The Jinja template that turns a chat into a prompt.
     pub template: Option<String>,
     /// The template for chats with tools, where that is another one.

@@ -1,6 +1,6 @@
 //! A model's [`TextConfig`], from a Hugging Face folder or from GGUF metadata, and back.
 //!
-//! Every kind of vocabulary becomes a `tokenizer.json`, so one library tokenizes them all.
+//! Every kind of vocabulary becomes a `tokenizer.json`, with the tables of BPE kept beside it.
 
 mod read;
 mod splits;
@@ -9,8 +9,9 @@ mod write;
 use std::io::ErrorKind;
 use std::path::Path;
 
+use ahash::AHashMap;
 use serde_json::{Value, json};
-use tensorkiln_ir::language::{Sampling, TextConfig};
+use tensorkiln_ir::language::{Merges, Sampling, TextConfig};
 
 use crate::{Error, Result};
 pub use read::from_gguf;
@@ -23,6 +24,9 @@ const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 const BYTE: i32 = 6;
+
+/// Ids from here on are taken for damage. The largest vocabularies have a quarter of a million.
+const MOST_TOKENS: u32 = 1 << 22;
 
 /// Tokens that end a turn wherever they occur. Many files declare only the end of a document.
 const ENDS: [&str; 13] = [
@@ -49,6 +53,7 @@ pub fn from_folder(folder: &Path, context: usize) -> Result<Option<TextConfig>> 
     }
     tk_convert::canonicalize_value(&mut tokenizer)
         .map_err(|error| Error::file(&folder.join("tokenizer.json"), error))?;
+    let merges = take_merges(&mut tokenizer)?;
     let settings = read_json(folder, "tokenizer_config.json")?;
     let roles = read_json(folder, "special_tokens_map.json")?;
     let generation = read_json(folder, "generation_config.json")?;
@@ -72,6 +77,7 @@ pub fn from_folder(folder: &Path, context: usize) -> Result<Option<TextConfig>> 
     };
     let number = |key: &str| generation[key].as_f64();
     let config = TextConfig {
+        merges,
         template: read_text(folder, "chat_template.jinja")?
             .or(settings["chat_template"].as_str().map(String::from))
             .or(template("default")),
@@ -96,6 +102,60 @@ pub fn from_folder(folder: &Path, context: usize) -> Result<Option<TextConfig>> 
         tokenizer["post_processor"] = frame(config.bos, None);
     }
     Ok(Some(finish(tokenizer, config)))
+}
+
+/// Moves the tables out of a BPE model that spells words by their bytes, or falls back to them.
+fn take_merges(tokenizer: &mut Value) -> Result<Option<Merges>> {
+    let model = &tokenizer["model"];
+    let affix = |key: &str| model[key].as_str().is_some_and(|text| !text.is_empty());
+    let bytes = model["byte_level"] == true || model["byte_fallback"] == true;
+    if model["type"] != "BPE"
+        || !bytes
+        || affix("continuing_subword_prefix")
+        || affix("end_of_word_suffix")
+    {
+        return Ok(None);
+    }
+    let pairs = items(&model["merges"]).iter();
+    let pairs = pairs.map(|pair| [0, 1].map(|side| pair[side].as_str().unwrap_or_default()));
+    let merges = resolve(tokens(tokenizer)?, pairs)?;
+    (tokenizer["model"]["vocab"], tokenizer["model"]["merges"]) = (Value::Null, Value::Null);
+    Ok(Some(merges))
+}
+
+/// The text of each id in a `tokenizer.json`, which is empty where there is a gap.
+fn tokens(tokenizer: &Value) -> Result<Vec<String>> {
+    let ordinary = tokenizer["model"]["vocab"]
+        .as_object()
+        .into_iter()
+        .flatten();
+    let added = items(&tokenizer["added_tokens"]).iter();
+    let added = added.map(|token| (token["content"].as_str().unwrap_or_default(), &token["id"]));
+    let mut tokens = Vec::new();
+    for (text, id) in ordinary.map(|(text, id)| (text.as_str(), id)).chain(added) {
+        let wrong = || Error::Invalid(format!("the token {text:?} has the id {id}"));
+        let id = token_id(id)
+            .filter(|&id| id < MOST_TOKENS)
+            .ok_or_else(wrong)? as usize;
+        tokens.resize(tokens.len().max(id + 1), String::new());
+        tokens[id] = text.into();
+    }
+    Ok(tokens)
+}
+
+/// The tables of BPE, given the texts of its tokens and of the pairs that it joins.
+fn resolve<'a>(tokens: Vec<String>, pairs: impl Iterator<Item = [&'a str; 2]>) -> Result<Merges> {
+    let ids: AHashMap<&str, u32> = tokens.iter().map(String::as_str).zip(0..).collect();
+    let merge = |pair @ [left, right]: [&str; 2]| match [left, right, &pair.concat()]
+        .map(|text| ids.get(text))
+    {
+        [Some(&left), Some(&right), Some(&both)] => Ok([left, right, both]),
+        _ => Err(Error::Invalid(format!(
+            "the merge {pair:?} is not in the vocabulary"
+        ))),
+    };
+    let merges = pairs.map(merge).collect::<Result<_>>()?;
+    Ok(Merges { tokens, merges })
 }
 
 /// Puts `tokenizer` into `config`, with the changes that every tokenizer needs.

@@ -1,13 +1,12 @@
 //! Rebuilds a tokenizer from GGUF metadata.
 
-use std::collections::HashMap;
-
+use ahash::AHashSet;
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Map, Value, json};
-use tensorkiln_ir::language::TextConfig;
+use serde_json::{Value, json};
+use tensorkiln_ir::language::{Merges, TextConfig};
 
 use super::splits::FAMILIES;
-use super::{CONTROL, NORMAL, UNKNOWN, USER_DEFINED, finish, frame, replace, sampling};
+use super::{CONTROL, NORMAL, UNKNOWN, USER_DEFINED, finish, frame, replace, resolve, sampling};
 use crate::gguf::{Field, Metadata};
 use crate::{Error, Result};
 
@@ -21,12 +20,18 @@ pub fn from_gguf(metadata: &Metadata, context: usize) -> Result<Option<TextConfi
         return Ok(None);
     };
     let vocabulary = Vocabulary::new(metadata)?;
-    let mut tokenizer = match kind.as_str() {
-        "gpt2" => vocabulary.byte_level()?,
-        "llama" => vocabulary.sentence_piece(vocabulary.merges_by_score()?, true)?,
-        "gemma4" => vocabulary.sentence_piece(vocabulary.merges()?, false)?,
-        "bert" => vocabulary.word_piece()?,
-        "t5" => vocabulary.unigram()?,
+    let (mut tokenizer, merges) = match kind.as_str() {
+        "gpt2" => (vocabulary.byte_level()?, Some(vocabulary.merges()?)),
+        "llama" => (
+            vocabulary.sentence_piece(true)?,
+            Some(vocabulary.merges_by_score()?),
+        ),
+        "gemma4" => (
+            vocabulary.sentence_piece(false)?,
+            Some(vocabulary.merges()?),
+        ),
+        "bert" => (vocabulary.word_piece()?, None),
+        "t5" => (vocabulary.unigram()?, None),
         _ => return Err(Error::Unsupported(format!("the tokenizer `{kind}`"))),
     };
     tokenizer["version"] = "2.0".into();
@@ -37,6 +42,7 @@ pub fn from_gguf(metadata: &Metadata, context: usize) -> Result<Option<TextConfi
     let [temperature, top_k, top_p, min_p, penalty] =
         ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(advice);
     let config = TextConfig {
+        merges,
         template: metadata.get("tokenizer.chat_template")?,
         tool_template: metadata.get("tokenizer.chat_template.tool_use")?,
         bos: id("bos")?,
@@ -121,47 +127,44 @@ impl<'a> Vocabulary<'a> {
         Ok(entries.collect())
     }
 
-    fn merges(&self) -> Result<Value> {
+    fn merges(&self) -> Result<Merges> {
         let merges: Vec<String> = self.metadata.require("tokenizer.ggml.merges")?;
-        let pair = |merge: &String| {
+        let pairs = merges.iter().map(|merge| {
             // The first token may itself be a space.
-            let gap = merge
-                .char_indices()
-                .skip(1)
-                .find(|&(_, letter)| letter == ' ');
-            let wrong = || Error::Invalid(format!("the merge {merge:?} is not two tokens"));
-            let (at, _) = gap.ok_or_else(wrong)?;
-            Ok(json!([merge[..at], merge[at + 1..]]))
-        };
-        merges.iter().map(pair).collect()
+            let gap = merge.bytes().skip(1).position(|byte| byte == b' ');
+            gap.map_or([merge, ""], |at| [&merge[..=at], &merge[at + 2..]])
+        });
+        resolve(self.tokens.clone(), pairs)
     }
 
     /// SentencePiece joins the neighbours that make the piece with the best score. That is BPE,
     /// with a merge for each way to cut a piece in two.
-    fn merges_by_score(&self) -> Result<Value> {
+    fn merges_by_score(&self) -> Result<Merges> {
         let scores = self.per_token("scores", 0f32)?;
         let entries = self.tokens.iter().zip(&self.types).zip(scores);
         let pieces: Vec<(&str, f32)> = entries
             .filter(|((text, kind), _)| **kind == NORMAL && text.len() <= LONGEST_PIECE)
             .map(|((text, _), score)| (text.as_str(), score))
             .collect();
-        let known: HashMap<&str, f32> = pieces.iter().copied().collect();
+        let known: AHashSet<&str> = pieces.iter().map(|&(piece, _)| piece).collect();
         let mut merges = Vec::new();
         for (piece, score) in pieces {
             let cuts = piece
                 .char_indices()
                 .skip(1)
                 .map(|(at, _)| piece.split_at(at));
-            let cuts = cuts.filter(|(a, b)| known.contains_key(a) && known.contains_key(b));
+            let cuts = cuts.filter(|(a, b)| known.contains(a) && known.contains(b));
             merges.extend(cuts.map(|(left, right)| (score, left, right)));
         }
         // Runs of spaces share a score, and grow from the left.
         merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.len().cmp(&a.1.len())));
-        Ok(merges.iter().map(|(_, a, b)| json!([a, b])).collect())
+        resolve(self.tokens.clone(), merges.iter().map(|&(_, a, b)| [a, b]))
     }
 
     fn byte_level(&self) -> Result<Value> {
-        let name = self.get::<String>("pre")?.unwrap_or("default".into());
+        let name = self.get::<String>("pre")?.filter(|name| name != "default");
+        let unnamed = "this GGUF does not name its pre-tokenizer: convert the model again";
+        let name = name.ok_or_else(|| Error::Invalid(unnamed.into()))?;
         let mut families = FAMILIES.iter();
         let family = families
             .find(|family| family.names.split(' ').any(|known| known == name))
@@ -172,34 +175,27 @@ impl<'a> Vocabulary<'a> {
         };
         let splits: Value = family.patterns.iter().map(split).collect();
         let composed = self.get("normalizer.nfc")?.unwrap_or(family.composed);
-        let mut tokenizer = json!({
+        Ok(json!({
             "normalizer": composed.then(|| json!({"type": "NFC"})),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": splits},
             "post_processor": self.frame(family.bos, false)?,
             "decoder": {"type": "ByteLevel"},
             "model": {"type": "BPE", "byte_level": true, "ignore_merges": family.whole_words},
-        });
-        tokenizer["model"]["vocab"] = numbered(self.tokens.iter().cloned());
-        tokenizer["model"]["merges"] = self.merges()?;
-        Ok(tokenizer)
+        }))
     }
 
-    fn sentence_piece(&self, merges: Value, space_prefix: bool) -> Result<Value> {
+    fn sentence_piece(&self, space_prefix: bool) -> Result<Value> {
         let mut normalizers = vec![replace(" ", "▁")];
         if self.get("add_space_prefix")?.unwrap_or(space_prefix) {
             normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
         }
-        let mut tokenizer = json!({
+        Ok(json!({
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "post_processor": self.frame(true, false)?,
             "model": {
-                "type": "BPE", "byte_level": false, "byte_fallback": true, "fuse_unk": true,
-                "unk_token": self.unknown(0)?,
+                "type": "BPE", "byte_fallback": true, "unk_token": self.unknown(0)?,
             },
-        });
-        tokenizer["model"]["vocab"] = numbered(self.tokens.iter().cloned());
-        tokenizer["model"]["merges"] = merges;
-        Ok(tokenizer)
+        }))
     }
 
     fn word_piece(&self) -> Result<Value> {
@@ -224,7 +220,7 @@ impl<'a> Vocabulary<'a> {
             "model": {
                 "type": "WordPiece", "continuing_subword_prefix": "##",
                 "max_input_chars_per_word": 100, "unk_token": self.unknown(100)?.map(respell),
-                "vocab": numbered(self.tokens.iter().map(respell)),
+                "vocab": Value::from_iter(self.tokens.iter().map(respell).zip(0..)),
             },
         }))
     }
@@ -254,9 +250,4 @@ impl<'a> Vocabulary<'a> {
             },
         }))
     }
-}
-
-fn numbered(tokens: impl Iterator<Item = String>) -> Value {
-    let entries = tokens.enumerate().map(|(id, text)| (text, id.into()));
-    entries.collect::<Map<_, _>>().into()
 }

@@ -1,7 +1,6 @@
 //! Describes a tokenizer in GGUF metadata.
 
-use std::collections::HashMap;
-
+use ahash::AHashMap;
 use serde_json::Value;
 use tensorkiln_ir::language::TextConfig;
 
@@ -16,15 +15,21 @@ pub fn to_gguf(text: &TextConfig, rows: usize, metadata: &mut Metadata) -> Resul
     let tokenizer: Value = serde_json::from_str(&text.tokenizer)
         .map_err(|error| Error::Invalid(format!("the tokenizer is not JSON: {error}")))?;
     let model = &tokenizer["model"];
-    let (mut tokens, mut types) = tokens(&tokenizer, rows);
-    let merges = items(&model["merges"]).iter();
-    let merges = merges.map(|pair| [0, 1].map(|side| pair[side].as_str().unwrap_or_default()));
+    let (texts, merges) = match &text.merges {
+        Some(bpe) => (bpe.tokens.clone(), &bpe.merges[..]),
+        None => (super::tokens(&tokenizer)?, &[][..]),
+    };
+    let (mut tokens, mut types) = typed(&tokenizer, &texts, rows);
     let normalizers = members(&tokenizer["normalizer"], "normalizers");
     let normalizer = |kind: &str| normalizers.iter().find(|step| step["type"] == kind);
     let [first, last] = frame_of(&tokenizer);
     let unknown = model["unk_token"].as_str();
 
-    let kind = if model["byte_level"] == true {
+    let kind = if text.merges.is_some() && model["byte_level"] == true {
+        let text = |id: u32| texts.get(id as usize).map_or("", String::as_str);
+        let merges = merges
+            .iter()
+            .map(|&[left, right, _]| [left, right].map(text));
         set(
             metadata,
             "pre",
@@ -36,15 +41,15 @@ pub fn to_gguf(text: &TextConfig, rows: usize, metadata: &mut Metadata) -> Resul
             merges.map(|pair| pair.join(" ")).collect::<Vec<_>>(),
         );
         "gpt2"
-    } else if model["type"] == "BPE" && model["byte_fallback"] == true {
+    } else if text.merges.is_some() {
         // A piece's score need only give its place in the order of merges.
-        let ranks = merges.enumerate().rev();
-        let ranks: HashMap<_, _> = ranks.map(|(rank, pair)| (pair.concat(), rank)).collect();
-        let score = |token| ranks.get(token).map_or(-1e9, |&rank| -(rank as f32));
+        let ranks = merges.iter().enumerate().rev();
+        let ranks: AHashMap<_, _> = ranks.map(|(rank, &[.., both])| (both, rank)).collect();
+        let score = |id| ranks.get(&id).map_or(-1e9, |&rank| -(rank as f32));
         set(
             metadata,
             "scores",
-            tokens.iter().map(score).collect::<Vec<_>>(),
+            Vec::from_iter((0..rows as u32).map(score)),
         );
         let scheme = tokenizer["piece_normalizer"]["prepend"].as_str();
         let prefix = normalizer("Prepend").is_some() || matches!(scheme, Some("always" | "first"));
@@ -131,31 +136,22 @@ fn set<T: Field>(metadata: &mut Metadata, key: &str, value: T) {
 }
 
 /// The text and the type of each id below `rows`.
-fn tokens(tokenizer: &Value, rows: usize) -> (Vec<String>, Vec<i32>) {
-    let mut tokens: Vec<_> = (0..rows).map(|id| (format!("[PAD{id}]"), UNUSED)).collect();
-    let ordinary = tokenizer["model"]["vocab"]
-        .as_object()
-        .into_iter()
-        .flatten();
-    let ordinary = ordinary.map(|(text, id)| (id, text.as_str(), NORMAL));
-    let added = items(&tokenizer["added_tokens"]).iter().map(|token| {
-        let kind = if token["special"] == true {
-            CONTROL
-        } else {
-            USER_DEFINED
-        };
-        (
-            &token["id"],
-            token["content"].as_str().unwrap_or_default(),
-            kind,
-        )
-    });
-    for (id, text, kind) in ordinary.chain(added) {
-        if let Some(entry) = token_id(id).and_then(|id| tokens.get_mut(id as usize)) {
-            *entry = (text.into(), kind);
+fn typed(tokenizer: &Value, texts: &[String], rows: usize) -> (Vec<String>, Vec<i32>) {
+    let entry = |id| match texts.get(id).filter(|text: &&String| !text.is_empty()) {
+        Some(text) => (text.clone(), NORMAL),
+        None => (format!("[PAD{id}]"), UNUSED),
+    };
+    let (tokens, mut types): (_, Vec<i32>) = (0..rows).map(entry).unzip();
+    for token in items(&tokenizer["added_tokens"]) {
+        if let Some(kind) = token_id(&token["id"]).and_then(|id| types.get_mut(id as usize)) {
+            *kind = if token["special"] == true {
+                CONTROL
+            } else {
+                USER_DEFINED
+            };
         }
     }
-    tokens.into_iter().unzip()
+    (tokens, types)
 }
 
 /// The name of the family that cuts text as `tokenizer` does.

@@ -1,0 +1,144 @@
+//! Byte-pair encoding from tables of ids, which are ready at once. The tokenizers library needs
+//! most of a second to prepare a large vocabulary, longer than the model takes to load.
+//!
+//! The library still finds the added tokens, normalizes, and cuts the text into words. For that it
+//! gets a vocabulary with no merges: each byte inside a word, and each byte at the end of one.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use ahash::AHashMap;
+use serde_json::{Map, Value, json};
+use tensorkiln_ir::language::Merges;
+
+const LAST: u32 = 256;
+const GONE: u32 = u32::MAX;
+
+/// How byte-level BPE writes each byte: as in Latin-1 if that prints, else in order from U+0100.
+const LETTERS: [char; 256] = {
+    let (mut letters, mut byte, mut spare) = (['\0'; 256], 0, 0x100);
+    while byte < 256 {
+        let prints = matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
+        letters[byte] = char::from_u32(if prints { byte as u32 } else { spare }).unwrap();
+        spare += !prints as u32;
+        byte += 1;
+    }
+    letters
+};
+
+pub(crate) fn byte_of(letter: char) -> u8 {
+    LETTERS
+        .iter()
+        .position(|&known| known == letter)
+        .unwrap_or_default() as u8
+}
+
+pub(crate) struct Bpe {
+    pub tokens: Vec<String>,
+    pub ids: AHashMap<String, u32>,
+    /// The rank and the result of joining each pair.
+    merges: AHashMap<[u32; 2], [u32; 2]>,
+    byte_level: bool,
+    whole_words: bool,
+    unknown: Option<u32>,
+}
+
+impl Bpe {
+    /// Takes its settings from `model`, and puts there the model that only marks words.
+    pub fn new(Merges { tokens, merges }: Merges, model: &mut Value) -> Self {
+        let ids: AHashMap<String, u32> = tokens.iter().cloned().zip(0..).collect();
+        let ranked = merges.iter().zip(0..);
+        let bpe = Bpe {
+            merges: ranked
+                .map(|(&[a, b, both], rank)| ([a, b], [rank, both]))
+                .collect(),
+            byte_level: model["byte_level"] == true,
+            whole_words: model["ignore_merges"] == true,
+            unknown: model["unk_token"]
+                .as_str()
+                .and_then(|text| ids.get(text).copied()),
+            tokens,
+            ids,
+        };
+        let bytes = ["", "$"].map(|end| LETTERS.map(|letter| format!("{letter}{end}")));
+        let numbered = bytes.concat().into_iter().zip((0..).map(Value::from));
+        *model = json!({
+            "type": "BPE", "byte_level": true, "end_of_word_suffix": "$",
+            "vocab": Map::from_iter(numbered), "merges": [],
+        });
+        bpe
+    }
+
+    /// Adds to `out` the tokens for what that model made. `added` knows its other ids.
+    pub fn encode(&self, marked: &[u32], added: &AHashMap<u32, u32>, out: &mut Vec<u32>) {
+        let mut word = Vec::new();
+        for mark in marked {
+            if let Some(&id) = added.get(mark) {
+                out.push(id);
+                continue;
+            }
+            word.push(*mark as u8);
+            if *mark >= LAST {
+                self.encode_word(&word, out);
+                word.clear();
+            }
+        }
+    }
+
+    fn encode_word(&self, bytes: &[u8], out: &mut Vec<u32>) {
+        let word: String = match self.byte_level {
+            true => bytes
+                .iter()
+                .map(|&byte| LETTERS[usize::from(byte)])
+                .collect(),
+            false => String::from_utf8_lossy(bytes).into(),
+        };
+        if let Some(&id) = self.whole_words.then(|| self.ids.get(&word)).flatten() {
+            return out.push(id);
+        }
+        let mut ids = Vec::with_capacity(bytes.len());
+        for letter in word.split_inclusive(|_| true) {
+            let fallback = |byte| self.ids.get(&format!("<0x{byte:02X}>")).copied();
+            if let Some(&id) = self.ids.get(letter) {
+                ids.push(id);
+            } else if let Some(bytes) = letter.bytes().map(fallback).collect::<Option<Vec<_>>>() {
+                ids.extend(bytes);
+            } else if self.byte_level || ids.last() != self.unknown.as_ref() {
+                ids.extend(self.unknown);
+            }
+        }
+        self.merge(&mut ids);
+        out.extend(ids.into_iter().filter(|&id| id != GONE));
+    }
+
+    /// Joins the pair with the best rank, leftmost first, until none is left.
+    fn merge(&self, ids: &mut [u32]) {
+        let merge = |ids: &[u32], left: usize, right: usize| {
+            let &[rank, both] = self.merges.get(&[*ids.get(left)?, *ids.get(right)?])?;
+            Some(Reverse((rank, left, both)))
+        };
+        let mut links: Vec<_> = (0..ids.len())
+            .map(|at| (at.wrapping_sub(1), at + 1))
+            .collect();
+        let mut queue: BinaryHeap<_> = (0..ids.len())
+            .filter_map(|at| merge(ids, at, at + 1))
+            .collect();
+        while let Some(entry @ Reverse((_, left, both))) = queue.pop() {
+            let (before, right) = links[left];
+            // An earlier merge may have taken either token.
+            if merge(ids, left, right) != Some(entry) {
+                continue;
+            }
+            let after = links[right].1;
+            (ids[left], ids[right], links[left].1) = (both, GONE, after);
+            if let Some(link) = links.get_mut(after) {
+                link.0 = left;
+            }
+            queue.extend(
+                [merge(ids, before, left), merge(ids, left, after)]
+                    .into_iter()
+                    .flatten(),
+            );
+        }
+    }
+}
