@@ -230,14 +230,17 @@ pub(super) fn probe(
         (count, _) => count as usize,
     };
     let limits = properties.limits;
+    let threads = limits
+        .max_compute_work_group_invocations
+        .min(limits.max_compute_work_group_size[0]) as usize;
+    let pinned_threads =
+        |size: usize| size.saturating_mul(sizes.max_compute_workgroup_subgroups as usize);
     let gpu = Gpu {
         name,
         memory: memory(instance, physical, &budget),
         max_buffer: general.max_memory_allocation_size.min(4 << 30) as usize - (2 << 20),
         shared_memory: limits.max_compute_shared_memory_size as usize,
-        max_threads: limits
-            .max_compute_work_group_invocations
-            .min(limits.max_compute_work_group_size[0]) as usize,
+        max_threads: threads.min(subgroup.map_or(threads, pinned_threads)),
         max_groups: limits
             .max_compute_work_group_count
             .into_iter()
