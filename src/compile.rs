@@ -237,9 +237,14 @@ impl PendingFile {
             return Err(std::io::Error::other("this is not a plain file"));
         }
         let folder = std::path::absolute(path)?;
+        // What a killed process leaves is not hidden, and says what it was to become.
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let prefix = format!("{name:.48}.");
         let create = |path: &Path| std::fs::File::create_new(path);
-        let file = (tempfile::Builder::new().suffix(Self::SUFFIX))
-            .make_in(folder.parent().unwrap_or(&folder), create);
+        let file = (tempfile::Builder::new()
+            .prefix(&prefix)
+            .suffix(Self::SUFFIX))
+        .make_in(folder.parent().unwrap_or(&folder), create);
         Ok(PendingFile(file?))
     }
 

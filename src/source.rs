@@ -42,7 +42,10 @@ impl Source {
             Kind::Compiled(Artifact::open(path).map_err(|error| Error::file(path, error))?)
         } else if is_graph(&head) {
             let text = std::fs::read_to_string(path).map_err(|error| Error::file(path, error))?;
-            let graph = text.parse().map_err(|error| Error::file(path, error))?;
+            let graph: Graph = text.parse().map_err(|error| Error::file(path, error))?;
+            if graph.outputs.is_empty() {
+                return Err(Error::file(path, "the graph has no output"));
+            }
             Kind::Graph(graph, Box::new(HashMap::new()))
         } else {
             Kind::Model(Box::new(Model::open(name)?))
@@ -230,7 +233,7 @@ fn is_graph(head: &[u8]) -> bool {
     let text = String::from_utf8_lossy(head);
     let mut lines = text.trim_start_matches('\u{feff}').lines();
     let starts = |line: &str| {
-        ["%", "#", "symbol "]
+        ["%", "#", "symbol ", "output "]
             .iter()
             .any(|s| line.trim().starts_with(s))
     };

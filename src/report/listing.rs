@@ -28,12 +28,7 @@ pub fn listing(plan: &Plan) -> String {
         text += &format!("note: {note}\n");
     }
     for schedule in &plan.schedules {
-        let Counts {
-            dispatches,
-            barriers,
-            transfers,
-        } = Counts::new(plan, schedule);
-        let counts = format!("{dispatches} dispatches, {barriers} barriers, {transfers} transfers");
+        let counts = Counts::new(plan, schedule);
         let steps = Vec::from_iter(rows(plan, schedule).into_iter().map(line));
         let steps = fold(&steps, 1);
         text += &format!("\n{}: {counts}\n{steps}", heading(plan, schedule));

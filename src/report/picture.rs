@@ -99,13 +99,9 @@ pub fn html(plan: &Plan, title: &str) -> String {
         };
         let rows = rows(plan, schedule);
         kernels.extend(rows.iter().filter_map(|row| row.kernel));
-        let Counts {
-            dispatches,
-            barriers,
-            ..
-        } = Counts::new(plan, schedule);
+        let counts = Counts::new(plan, schedule);
         body += &format!(
-            "<details name=bucket {}><summary>{}: {dispatches} dispatches, {barriers} barriers</summary>\n\
+            "<details name=bucket {}><summary>{}: {counts}</summary>\n\
              <div class=steps><i>data</i><i>steps; a dashed line is a barrier</i>\
              <i>scratch by address</i>\n{}<div>{}</div><div class=memory>{}</div></div></details>\n",
             if index == 0 { "open" } else { "" },

@@ -102,6 +102,21 @@ impl Counts {
     }
 }
 
+impl std::fmt::Display for Counts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let counted = |count, noun, ending| match count {
+            1 => format!("1 {noun}"),
+            _ => format!("{count} {noun}{ending}"),
+        };
+        let counts = [
+            counted(self.dispatches, "dispatch", "es"),
+            counted(self.barriers, "barrier", "s"),
+            counted(self.transfers, "transfer", "s"),
+        ];
+        f.write_str(&counts.join(", "))
+    }
+}
+
 /// One run of a kernel, with the graph's names for what it touches.
 #[derive(Clone, Debug)]
 pub struct Dispatch<'p> {

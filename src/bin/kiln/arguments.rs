@@ -4,7 +4,6 @@ use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use tensorkiln::ir::language::Limits;
 use tensorkiln::ir::{Bucket, Graph};
-use tensorkiln::models::Model;
 use tensorkiln::{Cache, Choice, Executable, Loader, Options, Source};
 
 use crate::terminal;
@@ -82,17 +81,6 @@ impl DeviceArgs {
         buckets: Vec<Bucket>,
     ) -> Result<Executable> {
         Ok(self.loader()?.load(source, limits, &options(buckets))?)
-    }
-
-    /// Compiles and loads any graph over the weights of `model`.
-    #[allow(dead_code)]
-    pub fn load_graph(
-        &self,
-        graph: &Graph,
-        model: &Model,
-        buckets: Vec<Bucket>,
-    ) -> Result<Executable> {
-        Ok(self.loader()?.load_graph(graph, model, &options(buckets))?)
     }
 }
 

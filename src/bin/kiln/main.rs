@@ -99,6 +99,14 @@ fn main() -> ExitCode {
     if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    eprintln!("error: {error:#}");
+    // The libraries' errors spell out their own causes.
+    let mut reasons = Vec::new();
+    for cause in error.chain() {
+        reasons.push(cause.to_string());
+        if cause.is::<tensorkiln::Error>() || cause.is::<tensorkiln::models::Error>() {
+            break;
+        }
+    }
+    eprintln!("error: {}", reasons.join(": "));
     ExitCode::FAILURE
 }
