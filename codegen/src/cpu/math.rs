@@ -72,6 +72,17 @@ impl<'a, 'f> Math<'a, 'f> {
         self.constant(I32X4, &[number; 4])
     }
 
+    /// Four floats from memory. Cranelift would make an unaligned load the operand of SSE's `cmpps`,
+    /// which faults, so without AVX they pass through an addition that changes nothing.
+    pub fn load(&mut self, flags: MemFlagsData, address: Value, offset: i32) -> Value {
+        let loaded = self.ins().load(F32X4, flags, address, offset);
+        if self.modern {
+            loaded
+        } else {
+            self.add(loaded, -0.0)
+        }
+    }
+
     /// The same bits as another type.
     pub fn cast(&mut self, ty: Type, value: Value) -> Value {
         let flags = MemFlagsData::new().with_endianness(Endianness::Little);

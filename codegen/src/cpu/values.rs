@@ -28,6 +28,8 @@ pub struct Values<'a, 'f> {
     pub row: Value,
     /// The results of its reductions so far.
     pub reduced: Vec<Value>,
+    /// An expression that is read from the tile, and not computed.
+    pub tiled: Option<ExprId>,
     kernel: &'a Kernel,
     buffers: Vec<Value>,
     lengths: Value,
@@ -60,6 +62,7 @@ impl<'a, 'f> Values<'a, 'f> {
             math,
             row: zero,
             reduced: Vec::new(),
+            tiled: None,
             kernel,
             buffers,
             lengths,
@@ -230,6 +233,7 @@ impl<'a, 'f> Values<'a, 'f> {
         }
         let exprs = &self.kernel.exprs;
         let value = match exprs[id] {
+            _ if self.tiled == Some(id) => self.lane(0),
             Expr::Float(number) => self.math.float(number.0 as f32),
             Expr::Reduced(index) => self.reduced[index],
             Expr::Lane(lane) => self.lane(lane),
@@ -284,7 +288,7 @@ impl<'a, 'f> Values<'a, 'f> {
         );
         match self.width {
             1 => self.assemble(true, |v, _| v.math.ins().load(F32, ACCESS, address, at)),
-            _ => self.math.ins().load(F32X4, ACCESS, address, at),
+            _ => self.math.load(ACCESS, address, at),
         }
     }
 
@@ -293,7 +297,7 @@ impl<'a, 'f> Values<'a, 'f> {
         let bits = if step == Some(1) {
             let address = self.address(slot, dtype, index, 0);
             match dtype {
-                DType::F32 => self.math.ins().load(F32X4, ACCESS, address, 0),
+                DType::F32 => self.math.load(ACCESS, address, 0),
                 DType::I32 => self.math.ins().load(I32X4, ACCESS, address, 0),
                 _ => self.math.ins().uload16x4(ACCESS, address, 0),
             }
