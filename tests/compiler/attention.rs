@@ -27,7 +27,7 @@ struct Shape {
 
 impl Shape {
     fn new(heads: usize, kv_heads: usize, size: usize) -> Self {
-        let mut runs = vec![vec![(0, 1)], vec![(130, 1)], vec![(60, 19)], vec![]];
+        let mut runs = vec![vec![(0, 1)], vec![(130, 1)], vec![(60, 19)], vec![(5, 0)]];
         runs.extend(full().then(|| vec![(63, 1), (64, 2), (0, 1)]));
         Shape {
             heads,

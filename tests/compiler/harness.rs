@@ -73,6 +73,9 @@ pub fn check_on(cases: impl IntoIterator<Item = (Case, Vec<Machine>)>) {
                     let outcome = outcome.unwrap_or(Err("panicked: see above".into()));
                     let (Ok(text) | Err(text)) = &outcome;
                     say(&format!("    {text} ({:.0?})", start.elapsed()));
+                    if outcome.is_err() {
+                        say(&case.graph.to_string());
+                    }
                     outcomes.lock().unwrap().push((name, outcome));
                 }
             }

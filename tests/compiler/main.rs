@@ -8,7 +8,7 @@
 //! | `KILN_CASES` | only names that contain each of its words; `a,b` is a choice, `-a` excludes |
 //! | `KILN_FULL` | every case on every target; without it, the smaller GPUs take turns |
 //! | `KILN_REPEAT` | runs each check this many times, and demands the same bits |
-//! | `KILN_VERBOSE` | runs a table's checks one by one and names each first, to find a crash |
+//! | `KILN_VERBOSE` | runs a table's checks one by one and names each first; prints failing graphs |
 //! | `KILN_GPU` | the Vulkan device, by its number in `kiln devices` |
 
 // The machinery.

@@ -17,6 +17,16 @@ fn families() -> Vec<DType> {
     }
 }
 
+/// The types for one row of a table whose rows share out the families.
+fn in_turn(row: usize) -> Vec<DType> {
+    let families = families();
+    if full() {
+        families
+    } else {
+        vec![families[row % families.len()]]
+    }
+}
+
 /// A case whose graph takes `x [rows, depth]`. The depth is rounded up to whole blocks.
 fn case(
     dtype: DType,
@@ -171,12 +181,9 @@ fn prologues_and_epilogues() {
             into_a_cache(builder, x, dtype, Pairing::Halves, 3)
         }),
     ];
-    let (families, mut cases) = (families(), Vec::new());
+    let mut cases = Vec::new();
     for (row, (name, build)) in table.iter().enumerate() {
-        for (column, &dtype) in families.iter().enumerate() {
-            if !full() && (row + column) % families.len() != 0 {
-                continue;
-            }
+        for dtype in in_turn(row) {
             let case = in_each_regime(case(dtype, name, [40, 160], |b, x| build(b, x, dtype)));
             cases.push(match name.starts_with("cache") {
                 false => case,
@@ -208,6 +215,49 @@ fn activations_outside_the_range_of_f16() {
             }
         })
     }));
+}
+
+#[test]
+fn experts() {
+    // The tokens, and how many of how many experts each takes.
+    let shapes = [
+        ("gated", 40, 2, 7),
+        ("many-rows", 200, 1, 3),
+        ("many-experts", 9, 8, 130),
+    ];
+    let mut cases = Vec::new();
+    for (row, (name, tokens, used, count)) in shapes.into_iter().enumerate() {
+        for dtype in in_turn(row) {
+            let case = case(
+                dtype,
+                &format!("experts-{name}"),
+                [tokens, 64],
+                |builder, x| {
+                    let (width, hidden) =
+                        (x.width().bound, if row == 0 { x.width().bound } else { 64 });
+                    let chosen = input(builder, "chosen", DType::I32, x.dim(0), &[used]);
+                    let stack = |name, shape: [usize; 2]| {
+                        builder.weight(name, Type::new(dtype, [count, shape[0], shape[1]]))
+                    };
+                    let x = norm(x, "norm").unsqueeze(1);
+                    let mut y = x.expert_matmul(stack("up", [hidden, width]), chosen);
+                    if row == 0 {
+                        y = y * x
+                            .expert_matmul(stack("gate", [hidden, width]), chosen)
+                            .silu();
+                        y = y.expert_matmul(stack("down", [64, hidden]), chosen);
+                    }
+                    builder.output("y", y);
+                },
+            );
+            let case = case.rows(&[1, 4, tokens], &[1, 3, tokens - 3, 0, tokens]);
+            // Some indices are out of range, and the last expert is taken most often.
+            cases.push(case.input("chosen", |random, chosen| {
+                chosen.fill_with(|| random.random_range(-1..count as i32 * 3 / 2).into());
+            }));
+        }
+    }
+    check(cases);
 }
 
 #[test]

@@ -36,10 +36,9 @@ fn devices(plan: &Plan) -> String {
 }
 
 fn tiers(plan: &Plan) -> String {
-    let name = |kernel: &tensorkiln_ir::Selected| serde_json::json!(kernel.config.tier).to_string();
-    let mut names = Vec::from_iter(plan.kernels.iter().map(name));
+    let mut names = Vec::from_iter(plan.kernels.iter().map(|k| k.config.tier.to_string()));
     names.dedup();
-    names.join(", ").replace('"', "")
+    names.join(", ")
 }
 
 #[test]

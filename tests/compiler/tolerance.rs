@@ -79,7 +79,7 @@ pub fn variances(
         for (value, node) in graph.iter() {
             if !matches!(node.op, Op::State { .. }) {
                 let known = |&Value(index): &Value| Known {
-                    dtype: graph.nodes[index].ty.dtype,
+                    weight: weight(graph, Value(index)),
                     value: &values[index],
                     variance: variances[index].as_deref(),
                 };
@@ -99,9 +99,18 @@ pub fn variances(
     traces.iter().zip(arithmetic).map(run).collect()
 }
 
+/// The type of the weight that a value is, or is taken from as chosen experts are.
+fn weight(graph: &Graph, value: Value) -> Option<DType> {
+    match graph[value].op {
+        Op::Weight { .. } => Some(graph[value].ty.dtype),
+        Op::Gather | Op::Reshape => weight(graph, graph[value].operands[0]),
+        _ => None,
+    }
+}
+
 /// An operand.
 struct Known<'a> {
-    dtype: DType,
+    weight: Option<DType>,
     value: &'a Array,
     variance: Option<&'a Array>,
 }
@@ -166,15 +175,13 @@ fn propagate(node: &Node, result: &Array, operands: &[Known], shortcuts: Arithme
             (0..count).map(row).collect()
         }
         (Op::MatMul, [x, w]) => {
-            let (depth, block) = (*x.value.shape.last().unwrap(), w.dtype.block());
-            let batched = w.value.shape.len() > 2;
-            let dropped = if batched {
-                shortcuts.attention
-            } else {
-                shortcuts.matmul
+            let depth = *x.value.shape.last().unwrap();
+            let (block, dropped) = match w.weight {
+                Some(dtype) => (dtype.block(), shortcuts.matmul),
+                None => (1, shortcuts.attention),
             };
             let operand = square(SINGLE * f64::from((1 << dropped) - 1));
-            let bytes = shortcuts.bytes && block > 1 && !batched;
+            let bytes = shortcuts.bytes && block > 1;
             // Weights are decoded as a product less a minimum, which may be larger than the result.
             let (x_peaks, w_peaks) = (x.peaks(block), w.peaks(block));
             let sum = summation(depth);
@@ -244,7 +251,7 @@ fn converted(dtype: DType, x: f64, variance: f64) -> f64 {
     }
 }
 
-/// The variance of `y = function(a, b, c)`, to the first order.
+/// The variance of `y = function(a, b, c)`: to the first order, where that is enough.
 fn mapped(function: Function, y: f64, a: (f64, f64), b: (f64, f64), c: (f64, f64)) -> f64 {
     use Function::*;
     let ((a, va), (b, vb), (c, vc)) = (a, b, c);
@@ -253,6 +260,7 @@ fn mapped(function: Function, y: f64, a: (f64, f64), b: (f64, f64), c: (f64, f64
     match function {
         Add | Sub => va + vb + rounding,
         Mul => square(b) * va + square(a) * vb + va * vb + rounding,
+        Div if within_reach(b, vb) => UNBOUNDED,
         Div => (va + square(y) * vb) / square(b) + square(SINGLE * y),
         Min | Max if within_reach(a - b, va + vb) => va.max(vb),
         Min | Max => [va, vb][usize::from(y == b)],
@@ -265,7 +273,10 @@ fn mapped(function: Function, y: f64, a: (f64, f64), b: (f64, f64), c: (f64, f64
         Sqrt => (va / (4.0 * a)).min(va.sqrt()) + square(SINGLE * y),
         // The argument is first scaled or reduced, with an error that grows with it.
         Exp if y == 0.0 => 0.0,
-        Exp => square(y) * (va + square(SINGLE * (1.0 + a.abs()))),
+        Exp => {
+            let carried = (LIMIT * va.sqrt()).exp_m1() / LIMIT;
+            square(y) * (square(carried) + square(SINGLE * (1.0 + a.abs())))
+        }
         Sin | Cos => va + square(2.0 * SINGLE * (1.0 + a.abs())),
         Log => va / square(a) + square(SINGLE * (1.0 + y.abs())),
     }
