@@ -45,8 +45,8 @@ const IGNORED: [&str; 5] = [
     "num_batches_tracked",
 ];
 
-/// Opens the model in `folder`.
-pub(crate) fn open(folder: &Path) -> Result<(Gguf, Config)> {
+/// A folder's `config.json`, and the architecture that it names.
+pub(crate) fn read_config(folder: &Path) -> Result<(Config, &'static Architecture)> {
     let mut config = Config::read(&folder.join("config.json"))?;
     if let Some(quantization) = config.section("quantization_config")? {
         let method: String = quantization.require("quant_method")?;
@@ -57,7 +57,12 @@ pub(crate) fn open(folder: &Path) -> Result<(Gguf, Config)> {
         config.overlay(text);
     }
     let architecture = Architecture::of_model_type(&config.require::<String>("model_type")?)?;
+    Ok((config, architecture))
+}
 
+/// Opens the model in `folder`.
+pub(crate) fn open(folder: &Path) -> Result<(Gguf, Config)> {
+    let (config, architecture) = read_config(folder)?;
     let mut gguf = Gguf::default();
     for file in weight_files(folder)? {
         read_safetensors(&file, &mut gguf.tensors)?;
@@ -175,10 +180,14 @@ impl Import {
         }
     }
 
-    /// Drops the output matrix if it is a copy of the embedding.
+    /// Drops the output matrix if it is a copy of the embedding. In GGUF, a model without one is
+    /// tied, so one that is not tied and lacks it is marked.
     pub fn tie(&mut self) -> Result<()> {
-        if self.config.get("tie_word_embeddings")? == Some(true) {
-            self.gguf.tensors.0.shift_remove("output.weight");
+        let (tensors, output) = (&mut self.gguf.tensors.0, "output.weight");
+        match self.config.get("tie_word_embeddings")? {
+            Some(true) => drop(tensors.shift_remove(output)),
+            Some(false) if !tensors.contains_key(output) => self.set("tied", false),
+            _ => {}
         }
         Ok(())
     }

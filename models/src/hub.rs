@@ -1,19 +1,14 @@
 //! Finds a model by its Hugging Face name, in the cache that Python's clients use too.
 
-use std::error::Error as StdError;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
-use hf_hub::{Cache, Repo};
-
-use crate::folder::{SETTINGS, WEIGHTS, weight_files};
+use crate::download::{self, Fallible};
+use crate::folder::{INDEX, SETTINGS, WEIGHTS, read_config, weight_files};
 use crate::{Error, Result, gguf};
 
 /// The file that is taken from a repository of GGUFs, unless the name says otherwise.
 const DEFAULT_TAG: &str = "q4_k_m";
-
-type Fallible<T> = Result<T, Box<dyn StdError>>;
 
 /// A model on the hub: `owner/repository`, or `owner/repository:tag` for one of its GGUF files.
 pub(crate) struct Name<'a> {
@@ -41,97 +36,134 @@ impl<'a> Name<'a> {
     /// The model's folder or GGUF file. The hub is asked only if the cache lacks something.
     pub fn fetch(&self) -> Result<PathBuf> {
         let cached = self.cached();
-        if let Some(path) = cached.clone().filter(|path| settled(path)) {
+        if let Some(path) = cached.clone().filter(|path| self.settled(path)) {
             return Ok(path);
         }
         self.download().or_else(|error| {
-            let (name, reason) = (self.repository.to_owned(), explain(&*error));
+            let (name, reason) = (self.repository.to_owned(), error.to_string());
+            if cached.is_some() {
+                tracing::warn!("using what the cache has of {name}: {reason}");
+            }
             cached.ok_or(Error::Download { name, reason })
         })
     }
 
-    /// The cache's folder for the revision that was downloaded last.
-    fn snapshot(&self) -> Option<PathBuf> {
-        let name = Repo::model(self.repository.into()).folder_name();
-        let root = Cache::from_env().path().join(name);
-        let commit = fs::read_to_string(root.join("refs/main")).ok()?;
-        Some(root.join("snapshots").join(commit.trim()))
+    /// Whether asking the hub could change nothing about the model at `path`.
+    fn settled(&self, path: &Path) -> bool {
+        if path.is_file() {
+            // The only GGUF in the cache need not be the only one on the hub.
+            let name = [path.display().to_string()];
+            return self.tag.is_some() || tagged(&name, DEFAULT_TAG).is_some();
+        }
+        let absent = |name| absence_marker(path, name).is_some_and(|marker| marker.exists());
+        (SETTINGS.iter()).all(|name| path.join(name).exists() || absent(name))
+    }
+
+    /// The commit that was downloaded last. It is kept to, so that nothing is fetched twice.
+    fn commit(&self) -> Option<String> {
+        let reference = download::cache(self.repository).join("refs/main");
+        let text = fs::read_to_string(reference).ok()?;
+        text.split_whitespace().next().map(String::from)
+    }
+
+    fn snapshot(&self, commit: &str) -> PathBuf {
+        download::cache(self.repository)
+            .join("snapshots")
+            .join(commit)
     }
 
     /// The model's place in the cache, if all its weights are there.
     fn cached(&self) -> Option<PathBuf> {
-        let folder = self.snapshot()?;
+        let folder = self.snapshot(&self.commit()?);
         let (path, weights) = match weight_files(&folder) {
             Ok(weights) if self.tag.is_none() => (folder, weights),
             _ => {
-                let entries = fs::read_dir(&folder).ok()?.flatten();
-                let names = entries.flat_map(|entry| entry.file_name().into_string());
-                let names: Vec<String> = names.collect();
-                let path = folder.join(tagged(&names, self.tag.unwrap_or(DEFAULT_TAG))?);
+                // The parts of a large GGUF are usually in a folder of their own.
+                let files = children(&folder).flat_map(|child| children(&child).chain([child]));
+                let name = |file: PathBuf| Some(file.strip_prefix(&folder).ok()?.to_str()?.into());
+                let names: Vec<String> = files.filter_map(name).collect();
+                let path = folder.join(self.pick(&names)?);
                 (path.clone(), gguf::parts(&path))
             }
         };
         weights.iter().all(|file| file.exists()).then_some(path)
     }
 
+    /// The GGUF file that is meant, of those in `names`.
+    fn pick<'n>(&self, names: &'n [String]) -> Option<&'n String> {
+        let mut models = names.iter().filter(|name| is_model(name));
+        let only = models
+            .next()
+            .filter(|_| models.next().is_none() && self.tag.is_none());
+        tagged(names, self.tag.unwrap_or(DEFAULT_TAG)).or(only)
+    }
+
     fn download(&self) -> Fallible<PathBuf> {
-        let api = ApiBuilder::from_env().with_retries(3).build()?;
-        let repository = api.model(self.repository.into());
-        let listed = repository.info()?.siblings.into_iter();
-        let mut names: Vec<String> = listed.map(|file| file.rfilename).collect();
-        names.retain(|name| !name.contains("..") && !name.starts_with('/'));
-        if self.tag.is_none() && names.iter().any(|name| name.starts_with(WEIGHTS)) {
-            return download_folder(&repository, &names);
+        let known = self.commit();
+        let (commit, mut names) =
+            download::list(self.repository, known.as_deref().unwrap_or("main"))?;
+        if known.is_none() {
+            write(&download::cache(self.repository).join("refs/main"), &commit)?;
+        }
+        let folder = self.snapshot(&commit);
+        let save = |name: &str| {
+            let source = format!("{}/resolve/{commit}/{name}", self.repository);
+            download::save(&source, &folder.join(name))
+        };
+        if self.tag.is_none() && names.iter().any(|name| name == WEIGHTS || name == INDEX) {
+            return download_folder(&folder, &names, save).map(|()| folder);
         }
         names.retain(|name| is_model(name));
-        let only = names.first().filter(|_| names.len() == 1);
-        let file = tagged(&names, self.tag.unwrap_or(DEFAULT_TAG));
-        let Some(file) = file.or(only.filter(|_| self.tag.is_none())) else {
+        let Some(file) = self.pick(&names) else {
             return Err(match names[..] {
                 [] => format!("it has no {WEIGHTS} and no GGUF file").into(),
                 _ => format!("add `:` and one of {}", names.join(", ")).into(),
             });
         };
         for part in gguf::parts(Path::new(file)) {
-            repository.get(&part.to_string_lossy())?;
+            save(&part.to_string_lossy())?;
         }
-        Ok(repository.get(file)?)
+        Ok(folder.join(file))
     }
 }
 
-fn download_folder(repository: &ApiRepo, names: &[String]) -> Fallible<PathBuf> {
-    let mut folder = repository.download("config.json")?;
-    folder.pop();
-    for name in SETTINGS {
+fn download_folder(
+    folder: &Path,
+    names: &[String],
+    save: impl Fn(&str) -> Fallible<()>,
+) -> Fallible<()> {
+    for name in SETTINGS.into_iter().chain([WEIGHTS]) {
         if names.iter().any(|listed| listed == name) {
-            repository.get(name)?;
-        } else if let Some(marker) = absence_marker(&folder, name) {
-            fs::create_dir_all(marker.parent().unwrap_or(&marker))?;
-            fs::write(marker, "")?;
+            save(name)?;
+        } else if let Some(marker) = absence_marker(folder, name) {
+            write(&marker, "")?;
+        }
+        // A model that cannot run is refused before its weights are fetched.
+        if name == SETTINGS[0] {
+            read_config(folder)?;
         }
     }
-    if names.iter().any(|name| name == WEIGHTS) {
-        repository.get(WEIGHTS)?;
-    }
-    let weights = weight_files(&folder)?;
-    for name in names {
-        if weights.contains(&folder.join(name)) {
-            repository.get(name)?;
-        }
-    }
-    Ok(folder)
+    let weights = weight_files(folder)?;
+    let shards = names
+        .iter()
+        .filter(|name| weights.contains(&folder.join(name)));
+    shards.map(String::as_str).try_for_each(save)
+}
+
+fn write(path: &Path, text: &str) -> std::io::Result<()> {
+    fs::create_dir_all(path.with_file_name(""))?;
+    fs::write(path, text)
+}
+
+fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.map(|entry| entry.path())
 }
 
 /// Where the cache notes that the hub has no file `name` for a snapshot.
 fn absence_marker(snapshot: &Path, name: &str) -> Option<PathBuf> {
     let markers = snapshot.parent()?.with_file_name(".no_exist");
     Some(markers.join(snapshot.file_name()?).join(name))
-}
-
-/// Whether the hub has no settings for this model beyond those in the cache.
-fn settled(path: &Path) -> bool {
-    let absent = |name| absence_marker(path, name).is_some_and(|marker| marker.exists());
-    path.is_file() || (SETTINGS.iter()).all(|name| path.join(name).exists() || absent(name))
 }
 
 fn is_model(name: &str) -> bool {
@@ -143,17 +175,4 @@ fn tagged<'n>(names: &'n [String], tag: &str) -> Option<&'n String> {
     let words = |text: &str| format!("-{}-", text.to_lowercase().replace(['.', '/'], "-"));
     let matches = |name: &&String| is_model(name) && words(name).contains(&words(tag));
     names.iter().filter(matches).min_by_key(|name| name.len())
-}
-
-fn explain(error: &(dyn StdError + 'static)) -> String {
-    match error.downcast_ref() {
-        Some(ApiError::RequestError(request)) => match **request {
-            ureq::Error::Status(status @ (401 | 403 | 404), _) => format!(
-                "the hub answered {status}; check the name, and run `hf auth login` if the model \
-                 is gated or private"
-            ),
-            _ => request.to_string(),
-        },
-        _ => error.to_string(),
-    }
 }

@@ -7,7 +7,8 @@
 //! |---|---|
 //! | `model` | opens a model, and gives its graphs |
 //! | [`gguf`], `metadata`, `tensors` | GGUF files, their settings, and mapped tensors |
-//! | `hub`, `folder`, `config` | downloads, safetensors folders, and their JSON files |
+//! | `hub`, `download` | Hugging Face names, and the requests for them |
+//! | `folder`, `config` | safetensors folders, and their JSON files |
 //! | `architectures/` | one file for each family of models |
 //! | `blocks/` | what those share: weights by name, attention, RoPE, the KV cache |
 //! | [`vocabulary`] | tokenizers and chat templates |
@@ -17,6 +18,7 @@
 mod architectures;
 mod blocks;
 mod config;
+mod download;
 pub mod embedding;
 mod error;
 mod folder;

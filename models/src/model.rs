@@ -99,11 +99,8 @@ impl Model {
         let needed = |name: &str| !rope::FACTORS.contains(&name);
         Scope::graph(&self.gguf, needed, |w| {
             let hidden = layers(w, &Step::new(w.builder, limits, false))?;
-            let head = if w.has("output") {
-                "output"
-            } else {
-                "token_embd"
-            };
+            let tied = w.setting("tied")?.unwrap_or(!w.has("output"));
+            let head = if tied { "token_embd" } else { "output" };
             let mut logits = w.biased("output", hidden.matmul(w.get(head)));
             if let Some(cap) = w
                 .setting("final_logit_softcapping")?

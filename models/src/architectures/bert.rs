@@ -41,7 +41,7 @@ const NAMES: Names = &[
 pub(super) fn import(import: &mut Import) -> Result<()> {
     import.config.expect("hidden_act", &["gelu"])?;
     (import.config).expect("position_embedding_type", &["absolute"])?;
-    import.copy::<usize>(super::llama::SIZES)?;
+    import.copy::<u32>(super::llama::SIZES)?;
     import.copy::<f64>(&[("layer_norm_eps", "attention.layer_norm_epsilon")])?;
     import.set("attention.causal", false);
     let types: usize = import.config.get("type_vocab_size")?.unwrap_or(2);

@@ -63,7 +63,7 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
     }
     let usual = 4 * config.require::<u32>("n_embd")? as usize;
     import.set("feed_forward_length", usual);
-    import.copy::<usize>(&[
+    import.copy::<u32>(&[
         ("n_layer", "block_count"),
         ("n_positions", "context_length"),
         ("n_embd", "embedding_length"),

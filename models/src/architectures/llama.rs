@@ -1,6 +1,8 @@
 //! Llama, and the families that differ from it in optional tensors: Mistral, Qwen2 (biases), Qwen3
 //! (norms of queries and keys) and Phi-3 (fused matrices).
 
+use std::num::NonZeroU32;
+
 use serde_json::json;
 use tensorkiln_ir::{DType, Pairing, Tensor};
 
@@ -87,16 +89,16 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
 
 /// All of the import that does not depend on the activation.
 pub(super) fn import_decoder(import: &mut Import) -> Result<()> {
-    import.copy::<usize>(SIZES)?;
+    import.copy::<u32>(SIZES)?;
     import.copy::<f64>(&[("rms_norm_eps", "attention.layer_norm_rms_epsilon")])?;
     import.rename(NAMES);
     import.tie()?;
     import_window(import)?;
 
     let config = &import.config;
-    let heads: std::num::NonZeroUsize = config.require("num_attention_heads")?;
-    let size = config.require::<usize>("hidden_size")? / heads;
-    let size = config.get("head_dim")?.unwrap_or(size);
+    let heads: NonZeroU32 = config.require("num_attention_heads")?;
+    let size = config.require::<u32>("hidden_size")? / heads;
+    let size = config.get("head_dim")?.unwrap_or(size) as usize;
     import.set("attention.key_length", size);
     import.set("attention.value_length", size);
     let turned = rope::import(import, size)?;
@@ -119,7 +121,7 @@ fn import_window(import: &mut Import) -> Result<()> {
         return Ok(());
     }
     let pattern = "attention.sliding_window_pattern";
-    import.copy::<usize>(&[
+    import.copy::<u32>(&[
         ("sliding_window", "attention.sliding_window"),
         ("sliding_window_pattern", pattern),
     ])?;

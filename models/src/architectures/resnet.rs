@@ -9,7 +9,7 @@ use crate::{Error, Result, Stored};
 const EPSILON: f32 = 1e-5;
 
 pub(super) fn logits<'g>(w: &Scope<'_, 'g>, pixels: Tensor<'g>) -> Result<Tensor<'g>> {
-    let x = convolve(&w.within("embedder.embedder"), pixels, 7, 2).apply(Derived::Relu);
+    let x = convolve(&w.within("embedder.embedder"), pixels, 7, 2).relu();
     let mut x = convolution::max_pool(x, Window::new(&[3, 3], 2, 1));
     let first_shrinks = w.setting("downsample_in_first_stage")?.unwrap_or(false);
     let shrink_early = w.setting("downsample_in_bottleneck")?.unwrap_or(false);
@@ -24,17 +24,13 @@ pub(super) fn logits<'g>(w: &Scope<'_, 'g>, pixels: Tensor<'g>) -> Result<Tensor
             };
             let mut h = x;
             for (part, (size, stride)) in parts.iter().zip(windows) {
-                let input = if part.layer == 0 {
-                    h
-                } else {
-                    h.apply(Derived::Relu)
-                };
+                let input = if part.layer == 0 { h } else { h.relu() };
                 h = convolve(part, input, size, stride);
             }
             if w.has("shortcut.convolution") {
                 x = convolve(&w.within("shortcut"), x, 1, stride);
             }
-            x = (x + h).apply(Derived::Relu);
+            x = (x + h).relu();
         }
     }
     let means = x.permute(&[2, 0, 1]).join_heads().apply(Derived::Mean);

@@ -47,8 +47,8 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
     import.config.expect("hidden_act", &["gelu"])?;
     let defaults = json!({"patch_size": 16, "layer_norm_eps": 1e-12});
     import.config.default_to(defaults);
-    import.copy::<usize>(super::llama::SIZES)?;
-    import.copy::<usize>(&[("patch_size", "patch_size")])?;
+    import.copy::<u32>(super::llama::SIZES)?;
+    import.copy::<u32>(&[("patch_size", "patch_size")])?;
     import.copy::<f64>(&[("layer_norm_eps", "attention.layer_norm_epsilon")])?;
     import.rename(NAMES);
     import.change(&["patch_embd"], convolution::flatten);

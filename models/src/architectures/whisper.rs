@@ -89,7 +89,7 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
         return Err(Error::Unsupported("Whisper with two sizes of head".into()));
     }
     import.set("attention.head_count", heads);
-    import.copy::<usize>(&[
+    import.copy::<u32>(&[
         ("decoder_layers", "block_count"),
         ("max_target_positions", "context_length"),
         ("d_model", "embedding_length"),

@@ -126,7 +126,8 @@ pub(crate) fn import(import: &mut Import, size: usize) -> Result<usize> {
     let new = config.section("rope_parameters")?.unwrap_or_default();
     let mut rope = config.clone();
     rope.overlay(new.section("full_attention")?.unwrap_or(new.clone()));
-    rope.overlay(config.section("rope_scaling")?.unwrap_or_default());
+    let old = config.section("rope_scaling")?.unwrap_or_default();
+    rope.overlay(old.clone());
     let sliding = new.section("sliding_attention")?.unwrap_or_default();
     sliding.expect("rope_type", &["default"])?;
     let sliding_base = sliding.get::<f64>("rope_theta")?;
@@ -152,7 +153,8 @@ pub(crate) fn import(import: &mut Import, size: usize) -> Result<usize> {
     let mut add = |name: &str, values: Vec<f32>| {
         (import.gguf.tensors.0).insert(name.into(), Stored::vector(&values));
     };
-    let kind: Option<String> = rope.get("rope_type")?.or(rope.get("type")?);
+    let kind = |config: &Config| Ok::<_, Error>(config.get("rope_type")?.or(config.get("type")?));
+    let kind: Option<String> = kind(&old)?.or(kind(&rope)?);
     match kind.as_deref().unwrap_or("default") {
         "default" => {}
         "llama3" => add(

@@ -177,13 +177,13 @@ impl<'s, 'g> Scope<'s, 'g> {
         self.biased(name, x.layer_norm(epsilon) * self.get(name))
     }
 
-    /// A gated feed-forward network. Without a gate of its own, `ffn_up` is gate and up in one.
+    /// A gated feed-forward network. An `ffn_up` of twice the size is gate and up in one.
     pub fn gated(&self, x: Tensor<'g>, activation: fn(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
-        let [gate, up] = if self.has("ffn_gate") {
+        let half = self.get("ffn_down").width().bound;
+        let [gate, up] = if self.get("ffn_up").dim(0).bound != 2 * half {
             ["ffn_gate", "ffn_up"].map(|name| self.linear(name, x))
         } else {
             let both = self.linear("ffn_up", x);
-            let half = both.width().bound / 2;
             [0, half].map(|start| both.slice(1, start, half))
         };
         self.linear("ffn_down", activation(gate) * up)

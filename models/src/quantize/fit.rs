@@ -48,19 +48,26 @@ impl Grid {
         }
     }
 
+    #[inline]
     fn code(&self, value: f32) -> u8 {
-        let half = (2.0 * (value - self.lowest)) as usize;
-        self.codes[half.min(self.codes.len() - 1)]
+        let half = (2.0 * (value - self.lowest)) as u16;
+        self.codes[usize::from(half).min(self.codes.len() - 1)]
     }
 
-    fn levels(&self, values: [f32; LANES]) -> [f32; LANES] {
+    /// Replaces each value by the nearest level.
+    #[inline]
+    fn snap(&self, values: &mut [f32; LANES]) {
         // Adding and subtracting this rounds to a whole number on any CPU, without a call.
         const ROUNDER: f32 = (3 << 22) as f32;
-        match self.coding.levels {
-            Levels::Offset(_) => {
-                values.map(|value| value.max(self.lowest).min(self.highest) + ROUNDER - ROUNDER)
-            }
-            Levels::Table(table) => values.map(|value| table[usize::from(self.code(value))].into()),
+        let (lowest, highest) = (self.lowest, self.highest);
+        match &self.coding.levels {
+            Levels::Offset(_) => values.iter_mut().for_each(|value| {
+                let raised = if *value > lowest { *value } else { lowest };
+                *value = if raised < highest { raised } else { highest } + ROUNDER - ROUNDER;
+            }),
+            Levels::Table(table) => values.iter_mut().for_each(|value| {
+                *value = table[usize::from(self.code(*value) & 15)].into();
+            }),
         }
     }
 }
@@ -136,7 +143,7 @@ impl<'a> Group<'a> {
         let typical = (values.iter().map(|x| x * x).sum::<f32>() / values.len() as f32).sqrt();
         let (mut importance, mut fixed) = ([0.0; 32], Sums::default());
         for (importance, x) in importance.iter_mut().zip(values) {
-            *importance = experiment(typical, *x);
+            *importance = typical + x.abs();
             fixed.one += *importance;
             fixed.x += *importance * x;
         }
@@ -152,8 +159,10 @@ impl<'a> Group<'a> {
     fn sums(&self, line: Line) -> Sums {
         let ([mut l, mut ll, mut lx], inverse) = ([[0.0; LANES]; 3], line.inverse());
         let importance = self.importance.as_chunks::<LANES>().0;
-        for (x, importance) in self.values.as_chunks().0.iter().zip(importance) {
-            let levels = self.grid.levels(x.map(&inverse));
+        for (x, importance) in self.values.as_chunks::<LANES>().0.iter().zip(importance) {
+            let mut levels = *x;
+            levels.iter_mut().for_each(|level| *level = inverse(*level));
+            self.grid.snap(&mut levels);
             for lane in 0..LANES {
                 let weighted = importance[lane] * levels[lane];
                 l[lane] += weighted;
@@ -197,18 +206,6 @@ impl<'a> Group<'a> {
             (sums.error(line), line)
         };
         least((-9..=9).map(refitted))
-    }
-}
-
-fn experiment(typical: f32, x: f32) -> f32 {
-    static MODE: std::sync::LazyLock<u8> =
-        std::sync::LazyLock::new(|| std::env::var("FIT").map_or(0, |v| v.parse().unwrap()));
-    match *MODE {
-        0 => typical + x.abs(),
-        1 => x * x,
-        2 => typical * typical + x * x,
-        3 => 1.0,
-        _ => x.abs(),
     }
 }
 

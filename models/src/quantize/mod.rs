@@ -46,6 +46,7 @@ impl Model {
             #[cfg(unix)]
             builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
             let folder = std::path::absolute(path)?.with_file_name("");
+            builder.prefix(path.file_name().unwrap_or_default());
             let file = builder.suffix(".partial").tempfile_in(folder)?;
             let mut out = BufWriter::new(file.as_file());
             let padding = |length: usize| vec![0; length.next_multiple_of(alignment) - length];

@@ -1,0 +1,143 @@
+"""Each language architecture, small and random, against transformers and llama.cpp."""
+
+import json
+
+import numpy as np
+import pytest
+from oracles import (
+    DEVICES,
+    error,
+    evaluate,
+    kiln,
+    language_model,
+    logits,
+    peer,
+    quantize,
+    reference_logits,
+    refusal,
+)
+
+# More than a page of the cache, and several sliding windows.
+TOKENS = np.random.default_rng(0).integers(131, size=80)
+# Keys and values are cached in f16, and a GPU may multiply in f16.
+TOLERANCE = 0.02
+
+ORIGINAL = {"original_max_position_embeddings": 32}
+FACTORS = {"short_factor": [1.0, 1.1, 1.3, 1.6], "long_factor": [1.5, 2.0, 4.0, 8.0]}
+SCALINGS = {
+    "linear": {"factor": 4.0},
+    "llama3": ORIGINAL | {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": ORIGINAL | {"factor": 8.0, "beta_fast": 4.0},
+    "longrope": ORIGINAL | {key: np.repeat(value, 2).tolist() for key, value in FACTORS.items()},
+}
+
+
+def rope(kind, **settings):
+    return {"rope_type": kind, "rope_theta": 500.0} | SCALINGS.get(kind, {}) | settings
+
+
+GEMMA = dict(head_dim=32, query_pre_attn_scalar=32, sliding_window=16)
+ARCHITECTURES = {
+    "llama": dict(head_dim=32, attention_bias=True, mlp_bias=True, rope_parameters=rope("llama3")),
+    "ministral3": dict(
+        head_dim=32,
+        rope_parameters=rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
+    ),
+    "qwen2": dict(tie_word_embeddings=True, rope_parameters=rope("yarn")),
+    "qwen3": dict(head_dim=32),
+    "phi3": ORIGINAL | dict(rope_parameters=rope("longrope", partial_rotary_factor=0.5, **FACTORS)),
+    "gemma2": GEMMA | dict(attn_logit_softcapping=2.0, final_logit_softcapping=3.0),
+    "gemma3_text": GEMMA
+    | dict(
+        layer_types=["sliding_attention", "full_attention"],
+        rope_parameters={
+            "full_attention": rope("linear"),
+            "sliding_attention": rope("default", rope_theta=50.0),
+        },
+    ),
+    "gpt2": dict(),
+}
+
+
+@pytest.fixture(scope="module", params=ARCHITECTURES)
+def case(request, tmp_path_factory):
+    """A model's folder, and its logits by transformers."""
+    model = language_model(request.param, **ARCHITECTURES[request.param])
+    folder = tmp_path_factory.mktemp(request.param)
+    model.save_pretrained(folder)
+    return folder, reference_logits(model, TOKENS)
+
+
+@pytest.mark.parametrize("step", [48, 1], ids=["prefill", "decode"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_logits_are_those_of_transformers(case, device, step):
+    folder, expected = case
+    assert error(logits(folder, TOKENS, device, step), expected) < TOLERANCE
+
+
+def test_gguf_means_the_same_to_llama_cpp(case, tmp_path):
+    folder, expected = case
+    file = quantize(folder, "f32", tmp_path / "model.gguf")
+    assert error(peer(file, TOKENS), expected) < TOLERANCE
+    assert error(logits(file, TOKENS), expected) < TOLERANCE
+
+
+def test_two_sequences_share_a_step(case, tmp_path):
+    folder, expected = case
+    compiled = tmp_path / "model.kiln"
+    sizes = ["--context=128", "--sequences=2", "--bucket=256,2,2"]
+    kiln("compile", folder, *sizes, "--target=cpu", "-o", compiled)
+    other = TOKENS[::-1][:70]
+    inputs = {
+        "tokens": [*other, *TOKENS],
+        "positions": [*range(70), *range(80)],
+        "sequences": [1] * 70 + [0] * 80,
+        "pages": [[3, 0], [1, 2]],
+        "wanted": [149, 109],
+    }
+    inputs = {name: np.int32(values) for name, values in inputs.items()}
+    assert error(evaluate(compiled, inputs, "logits"), expected[[79, 39]]) < TOLERANCE
+
+
+VARIANTS = {
+    "mistral window": ("mistral", dict(sliding_window=16)),
+    "phi3 window": ("phi3", dict(sliding_window=16)),
+    "qwen2 window": ("qwen2", dict(use_sliding_window=True, sliding_window=9, max_window_layers=1)),
+    "gemma3 scale": ("gemma3_text", GEMMA | dict(query_pre_attn_scalar=8, num_hidden_layers=6)),
+    "yarn gain": ("llama", dict(rope_parameters=rope("yarn", attention_factor=1.5))),
+    "yarn untruncated": ("llama", dict(rope_parameters=rope("yarn", truncate=False))),
+    "longrope short": (
+        "llama",
+        dict(rope_parameters=rope("longrope", original_max_position_embeddings=128)),
+    ),
+} | {kind: ("llama", dict(rope_parameters=rope(kind))) for kind in SCALINGS}
+
+
+def respell(folder):
+    """Rewrites `config.json` as transformers 4 and an editor on Windows would."""
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("layer_types", None)
+    scaling = config.pop("rope_parameters")
+    if "sliding_attention" in scaling:
+        config["rope_local_base_freq"] = scaling["sliding_attention"]["rope_theta"]
+        scaling = scaling["full_attention"]
+    config["rope_theta"], scaling["type"] = scaling.pop("rope_theta"), scaling.pop("rope_type")
+    config["rope_scaling"] = None if scaling["type"] == "default" else scaling
+    text = json.dumps(config, indent=2)
+    (folder / "config.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_settings_apply_in_both_spellings(variant, tmp_path):
+    model_type, settings = VARIANTS[variant]
+    model = language_model(model_type, **settings)
+    model.save_pretrained(tmp_path)
+    found = logits(tmp_path, TOKENS)
+    assert error(found, reference_logits(model, TOKENS)) < TOLERANCE
+    respell(tmp_path)
+    assert np.array_equal(logits(tmp_path, TOKENS), found)
+
+
+def test_learned_positions_bound_the_context(tmp_path):
+    language_model("gpt2").save_pretrained(tmp_path)
+    assert "257 is more than the model's 256" in refusal("inspect", tmp_path, "--context=257")
