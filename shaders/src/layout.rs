@@ -5,6 +5,7 @@
 //! A band holds its tiles' codes, then each strip's group scales, then the blocks' factors. Codes
 //! are a low plane of 2, 4 or 8 bits and a high plane of the rest. Byte `i` of a plane's word holds
 //! weight `i` of several quads, so that a shift and a mask give four codes for a dot product.
+//! In the place of factors, `bf16` has a gain for each row, which brings it into the range of `f16`.
 
 use rayon::prelude::*;
 use tensorkiln_ir::{Block, Coding, DType, Format, Layout, Levels, Matrix};
@@ -55,6 +56,10 @@ impl Bands {
         }
     }
 
+    fn is_brain(self) -> bool {
+        self.layout == Layout::Float(DType::BF16)
+    }
+
     fn bits(self) -> usize {
         match self.layout {
             Layout::Codes(coding) => coding.bits,
@@ -88,7 +93,8 @@ impl Bands {
         let blocks = self
             .coding()
             .map_or(0, |coding| 8 * self.tiles * TILE_DEPTH / coding.block);
-        (self.factors_at() + blocks * self.factor_bytes()).next_multiple_of(32)
+        let gains = if self.is_brain() { 8 * size_of::<f32>() } else { 0 };
+        (self.factors_at() + blocks * self.factor_bytes() + gains).next_multiple_of(32)
     }
 
     /// Writes a thread's words of a plane that starts `at`, in vectors of up to 16 bytes.
@@ -101,6 +107,12 @@ impl Bands {
 
     fn pack_floats(self, weights: &[u8], row: usize, band: &mut [u8]) {
         let bits = self.bits();
+        if self.is_brain() {
+            let exponent = |&value: &[u8; 2]| u32::from(u16::from_le_bytes(value) >> 7 & 0xff);
+            let largest = weights.as_chunks().0.iter().map(exponent).fold(64, u32::max);
+            let gain = f32::from_bits((2 * 127 + 14 - largest) << 23);
+            band[self.factors_at() + 4 * row..][..4].copy_from_slice(&gain.to_le_bytes());
+        }
         for (strip, values) in weights.chunks(4 * bits).enumerate() {
             let mut words = [0u32; 32];
             bytemuck::cast_slice_mut(&mut words)[..values.len()].copy_from_slice(values);
@@ -208,7 +220,7 @@ pub(crate) fn describe<'j>(mut shader: Shader<'j>, parts: &[(usize, Bands)]) -> 
         ("BAND_BYTES", &Bands::band_bytes),
         ("BITS", &Bands::bits),
         ("BRAIN", &|bands| {
-            (bands.layout == Layout::Float(DType::BF16)).into()
+            bands.is_brain().into()
         }),
         ("SCALES_AT", &Bands::scales_at),
         ("SCALE_BYTES", &Bands::scale_bytes),

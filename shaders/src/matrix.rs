@@ -101,9 +101,9 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
             } else {
                 TILE_DEPTH / k
             };
-        if !sensible
-            || !sliced
-            || registers > 250.min(2048 / subgroups)
+        // Drivers that emulate matrices take very long over many.
+        let many = !fragments && high * wide > m * n / 16;
+        if !sensible || !sliced || many || registers > 250.min(2048 / subgroups)
             || (staged && !(fragments && across > 1))
         {
             continue;

@@ -47,6 +47,7 @@ void finish(const uint part, uint first_row, uint first_band) {
                 }
                 uint slot = first_row + (down / M * HIGH + high) * M + down % M, column = first_band * 8 / lanes + along;
                 wanted[step] = row_at(slot) >= 0 && column < COLUMNS(part) && start + step * THREADS + THREAD < points;
+                totals /= vec2(gain(part, column * lanes), gain(part, column * lanes + lanes - 1));
                 totals *= Floats(workspace).at[slot];
                 pending[step] = results(part, some_row(slot), int(min(column, COLUMNS(part) - 1)), totals);
             }

@@ -8,7 +8,7 @@ uvec2 weight_pairs(const uint part, Strip strip, f16vec2 scale, const uint quad)
     if (is_float(part)) {
         uvec2 pairs = uvec2(low_word(strip, 2 * quad), low_word(strip, 2 * quad + 1));
         if (BRAIN(part) == 0) return pairs;
-        vec4 values = decoded(part, strip, 0, quad);
+        vec4 values = amplified(part, strip, 0, quad);
         return uvec2(packHalf2x16(values.xz), packHalf2x16(values.yw));
     }
     // A code in the low bits of 1024 is an f16, with no conversion.

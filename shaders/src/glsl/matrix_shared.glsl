@@ -15,14 +15,14 @@ void multiply(const uint part, uint first_row, uint first_band) {
             uint band = next * THREADS / 32 + THREAD / 32;
             if (band >= GROUP_WIDTH / 8) break;
             [[unroll]] for (uint pair = 0; pair < 4; pair++) {
-                vec4 a = decoded(part, strips[next], lane, 2 * pair), b = decoded(part, strips[next], lane, 2 * pair + 1);
+                vec4 a = amplified(part, strips[next], lane, 2 * pair), b = amplified(part, strips[next], lane, 2 * pair + 1);
                 pool[(band * 8 + lane / 4) * TILE_STRIDE + lane % 4 * 4 + pair] =
                     uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw), packHalf2x16(b.xy), packHalf2x16(b.zw));
             }
             strips[next] = load_strip(part, band_address(part, first_band + band), min(tile + 1, TILES - 1), lane);
         }
         barrier();
-        [[unroll]] for (uint step = 0; step < 128 / K / SPLIT; step++) {
+        for (uint step = 0; step < 128 / K / SPLIT; step++) {
             uint depth = (step * SPLIT + SLICE) * K / 8;
             Left left[HIGH];
             [[unroll]] for (uint high = 0; high < HIGH; high++) {

@@ -40,6 +40,7 @@ Strip load_strip(const uint part, uvec2 band, uint tile, uint lane) {
     }
     if (high == 1) strip.high.x = Words(band).at[tile * 32 * BITS(part) + 32 * low + lane];
     if (high == 2) strip.high = Words2(band).at[tile * 16 * BITS(part) + 16 * low + lane];
+    if (BRAIN(part) == 1) strip.factors = Words(band).at[FACTORS_AT(part) / 4 + lane / 4];
     if (is_float(part)) return strip;
 
     const uint scale = SCALE_BYTES(part), factor = FACTOR_BYTES(part);
@@ -94,4 +95,14 @@ vec4 decoded(const uint part, Strip strip, uint lane, const uint quad) {
     precise vec4 centred = raised - float(0x800000 + OFFSET(part));
     vec2 scale = scaling(part, strip, lane, quad / 4);
     return MINIMUMS(part) == 1 ? centred * scale.x - scale.y : centred * scale.x;
+}
+
+// The power of two that brings a row of bf16 weights into the range of f16.
+float gain(const uint part, uint row) {
+    return BRAIN(part) == 1 ? Floats(band_address(part, row / 8)).at[FACTORS_AT(part) / 4 + row % 8] : 1.0;
+}
+
+// A quad of weights times that gain.
+vec4 amplified(const uint part, Strip strip, uint lane, const uint quad) {
+    return decoded(part, strip, lane, quad) * (BRAIN(part) == 1 ? uintBitsToFloat(strip.factors) : 1.0);
 }
