@@ -113,32 +113,37 @@ impl Bpe {
 
     /// Joins the pair with the best rank, leftmost first, until none is left.
     fn merge(&self, ids: &mut [u32]) {
-        let merge = |ids: &[u32], left: usize, right: usize| {
-            let &[rank, both] = self.merges.get(&[*ids.get(left)?, *ids.get(right)?])?;
-            Some(Reverse((rank, left, both)))
+        let pair = |ids: &[u32], left: u32, right: u32| {
+            let pair = [*ids.get(left as usize)?, *ids.get(right as usize)?];
+            self.merges.get(&pair)
         };
-        let mut links: Vec<_> = (0..ids.len())
+        let entry = |ids: &[u32], left, right| Some(Reverse((pair(ids, left, right)?[0], left)));
+        let places = 0..ids.len() as u32;
+        let mut links: Vec<_> = places
+            .clone()
             .map(|at| (at.wrapping_sub(1), at + 1))
             .collect();
-        let mut queue: BinaryHeap<_> = (0..ids.len())
-            .filter_map(|at| merge(ids, at, at + 1))
-            .collect();
-        while let Some(entry @ Reverse((_, left, both))) = queue.pop() {
-            let (before, right) = links[left];
+        // Sorting the first pairs keeps them out of the heap, which is slow once it is large.
+        let mut first: Vec<_> = places.filter_map(|at| entry(ids, at, at + 1)).collect();
+        first.sort_unstable();
+        let mut later = BinaryHeap::new();
+        while let Some(Reverse((rank, left))) = first
+            .pop_if(|best| Some(&*best) > later.peek())
+            .or_else(|| later.pop())
+        {
+            let (before, right) = links[left as usize];
             // An earlier merge may have taken either token.
-            if merge(ids, left, right) != Some(entry) {
+            let Some(&[_, both]) = pair(ids, left, right).filter(|found| found[0] == rank) else {
                 continue;
-            }
-            let after = links[right].1;
-            (ids[left], ids[right], links[left].1) = (both, GONE, after);
-            if let Some(link) = links.get_mut(after) {
+            };
+            let after = links[right as usize].1;
+            (ids[left as usize], ids[right as usize]) = (both, GONE);
+            links[left as usize].1 = after;
+            if let Some(link) = links.get_mut(after as usize) {
                 link.0 = left;
             }
-            queue.extend(
-                [merge(ids, before, left), merge(ids, left, after)]
-                    .into_iter()
-                    .flatten(),
-            );
+            later.extend(entry(ids, before, left));
+            later.extend(entry(ids, left, after));
         }
     }
 }

@@ -23,6 +23,9 @@ pub(crate) fn render(template: &str, variables: &impl Serialize) -> Result<Strin
     );
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", to_json);
+    environment.add_test("iterable", |value: &Value| {
+        !value.is_none() && value.try_iter().is_ok()
+    });
     environment.add_function("raise_exception", |reason: String| {
         Err::<(), _>(failure(reason))
     });

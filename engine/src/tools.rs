@@ -58,12 +58,13 @@ impl CallFormat {
         };
         let (plain, single) = (render("@", 0)?, render("", 1)?);
         let name = chat.tools[0]["function"]["name"].as_str()?;
-        let turn = &single[single
-            .char_indices()
-            .zip(plain.chars())
-            .find(|((_, a), b)| a != b)?
-            .0
-            .0..];
+        let mut letters = single.char_indices().zip(plain.chars());
+        let ((fork, _), _) = letters.find(|((_, a), b)| a != b)?;
+        // The two may part in the middle of a tag.
+        let tag = single[..fork].rfind(['<', '>', '\n']);
+        let turn = &single[tag
+            .filter(|&at| single[at..].starts_with('<'))
+            .unwrap_or(fork)..];
         let (open, rest) = turn.split_once(NAME).filter(|_| plain.contains(name))?;
         let (middle, rest) = rest.split_once(ARGUMENTS)?;
         let stops = tokenizer.config().stops.iter();

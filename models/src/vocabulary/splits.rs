@@ -66,7 +66,7 @@ pub const FAMILIES: &[Family] = &[
     Family::new("dbrx smaug-bpe chatglm-bpe", &[LLAMA3]),
     Family::new("qwen2 deepseek-r1-qwen megrez", &[QWEN2]).composed(),
     Family::new("stablelm2 hunyuan grok-2 solar-open", &[QWEN2]),
-    Family::new("qwen35", &[QWEN35]).composed(),
+    Family::new("qwen35", &[QWEN35]),
     Family::new("gpt-4o llama4", &[O200K]).whole_words(),
     Family::new("minimax-m2", &[O200K]).composed(),
     Family::new("tekken pixtral", &[TEKKEN]).whole_words().bos(),
