@@ -114,7 +114,8 @@ impl<'f> Fusion<'f> {
             .map(|split| self.loops(split));
         match other_rows {
             Some(Ok(task)) => Ok(task),
-            Some(Err(next)) if !matches!(next, Obstacle::Unfit(value) if value == obstacle) => {
+            // A root that is a reduction fits no other rows than its own.
+            Some(Err(next)) if !matches!(next, Obstacle::Unfit(value) if value == self.root) => {
                 Err(next)
             }
             _ => Err(Obstacle::Unfit(obstacle)),

@@ -51,7 +51,10 @@ fn transformer(name: &str, dtype: &str, layers: usize) -> Case {
         }
         let logits = norm(x, "norm").matmul(embedding);
         builder.output("logits", logits);
-        builder.output("best", logits.argmax());
+        // With 8-bit activations, too many tokens are within tolerance of the best.
+        if dtype.block() == 1 {
+            builder.output("best", logits.argmax());
+        }
     })
     .runs(runs.map(|owners| vec![owners.len()]))
     .input("ids", |random, ids| {
