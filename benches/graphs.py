@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorkiln
 import torch
-from torch.nn.functional import gelu, linear
+from torch.nn.functional import linear
 
 # What the graph computes from its input, and the same for PyTorch.
 Case = tuple[tensorkiln.Tensor, Callable[[torch.Tensor], torch.Tensor]]
@@ -21,12 +21,21 @@ def softmax(x: tensorkiln.Tensor, width: int) -> Case:
     return x.softmax(), lambda x: x.softmax(-1)
 
 
-def mlp(x: tensorkiln.Tensor, width: int) -> Case:
+def mlp(x: tensorkiln.Tensor, width: int, name: str) -> Case:
     shapes = [(4 * width, width), (4 * width,), (width, 4 * width), (width,)]
     up, lift, down, bias = (torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes)
     w = [x.graph.weight(f"w{n}", t.numpy()) for n, t in enumerate([up, lift, down, bias])]
-    y = (x.linear(w[0]) + w[1]).gelu().linear(w[2]) + w[3]
-    return y, lambda x: linear(gelu(linear(x, up, lift)), down, bias)
+    y = x.graph.apply(name, x.linear(w[0]) + w[1]).linear(w[2]) + w[3]
+    activation = getattr(torch.nn.functional, name)
+    return y, lambda x: linear(activation(linear(x, up, lift)), down, bias)
+
+
+def relu_mlp(x: tensorkiln.Tensor, width: int) -> Case:
+    return mlp(x, width, "relu")
+
+
+def gelu_mlp(x: tensorkiln.Tensor, width: int) -> Case:
+    return mlp(x, width, "gelu")
 
 
 def compare(case: Callable[[tensorkiln.Tensor, int], Case], shape: list[int], threads: int) -> str:
@@ -53,8 +62,9 @@ def main() -> None:
     print("| graph | tensorkiln, µs | PyTorch, µs | ratio | largest difference |")
     print("|---|---|---|---|---|")
     with torch.inference_mode():
-        for case in [chain, softmax, mlp]:
-            for shape in [[1, 64], [64, 256], [256, 1024] if case is mlp else [1024, 4096]]:
+        for case in [chain, softmax, relu_mlp, gelu_mlp]:
+            large = [1024, 4096] if case in (chain, softmax) else [256, 1024]
+            for shape in [[1, 64], [64, 256], large]:
                 print(compare(case, shape, threads), flush=True)
 
 

@@ -180,6 +180,23 @@ def test_a_network_agrees_with_pytorch(tk, tmp_path, device):
             np.testing.assert_allclose(rest[kept.numpy()], summed[kept], atol=0.02)
 
 
+@pytest.mark.parametrize("width", [15, 16, 33, 5000])
+@pytest.mark.parametrize("target", ["x86-64", "avx2", "cpu"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_softmax_on_the_cpu_agrees_with_pytorch(tk, target, width, fused):
+    graph = tk.Graph()
+    x = graph.input("x", [300, width])
+    graph.output("y", (x * 4).softmax() * 3 if fused else x.softmax())
+    given = random.normal(0, 4, (300, width)).astype(np.float32)
+    given[0], given[1, ::2], given[2, 3] = -np.inf, -np.inf, np.nan
+    found = tk.compile(graph, target=target)(given)
+    assert not found[0].any() and not found[1, ::2].any() and np.isnan(found[2, 3])
+    exact = torch.tensor(given).double()
+    exact = (exact * 4).softmax(1) * 3 if fused else exact.softmax(1)
+    rows = [1, *range(3, 300)]
+    np.testing.assert_allclose(found[rows], exact[rows], rtol=1e-5, atol=1e-36)
+
+
 def test_state_is_kept_forked_and_restored(tk):
     graph = tk.Graph()
     total = graph.state("total", [1, 2])
