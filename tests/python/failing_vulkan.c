@@ -1,0 +1,83 @@
+/* Stands in for the Vulkan loader at REAL_LOADER. It makes call number FAIL_AT fail, and at exit
+ * writes the name of that call and the number of objects that were never destroyed to REPORT. */
+
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { OUT_OF_HOST_MEMORY = -1, OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4 };
+
+/* Each function with its error, or 0 if it cannot fail, and the objects that it adds. */
+#define OBJECT(X, kind) X(Create##kind, OUT_OF_DEVICE_MEMORY, 1) X(Destroy##kind, 0, -1)
+#define FUNCTIONS(X)                                                \
+    X(EnumerateInstanceExtensionProperties, OUT_OF_HOST_MEMORY, 0)  \
+    X(CreateInstance, OUT_OF_HOST_MEMORY, 0)                        \
+    X(EnumeratePhysicalDevices, OUT_OF_HOST_MEMORY, 0)              \
+    X(EnumerateDeviceExtensionProperties, OUT_OF_HOST_MEMORY, 0)    \
+    OBJECT(X, Device) OBJECT(X, Buffer) OBJECT(X, CommandPool)      \
+    OBJECT(X, Semaphore) OBJECT(X, PipelineLayout)                  \
+    OBJECT(X, PipelineCache) OBJECT(X, ShaderModule)                \
+    X(CreateComputePipelines, OUT_OF_HOST_MEMORY, 1)                \
+    X(DestroyPipeline, 0, -1)                                       \
+    X(AllocateMemory, OUT_OF_DEVICE_MEMORY, 1) X(FreeMemory, 0, -1) \
+    X(MapMemory, OUT_OF_HOST_MEMORY, 0)                             \
+    X(BindBufferMemory, OUT_OF_DEVICE_MEMORY, 0)                    \
+    X(AllocateCommandBuffers, OUT_OF_DEVICE_MEMORY, 0)              \
+    X(BeginCommandBuffer, OUT_OF_DEVICE_MEMORY, 0)                  \
+    X(EndCommandBuffer, OUT_OF_DEVICE_MEMORY, 0)                    \
+    X(QueueSubmit, DEVICE_LOST, 0) X(WaitSemaphores, DEVICE_LOST, 0)
+
+/* All of them take at most six integers or pointers, which travel in registers alike. */
+#define PARAMETERS void *a, void *b, void *c, void *d, void *e, void *f
+typedef int (*Function)(PARAMETERS);
+typedef void *(*Finder)(void *, const char *);
+
+static atomic_int calls, alive;
+static const char *failed = "none";
+
+static int call(Function real, const char *name, int error, int objects, PARAMETERS) {
+    if (error && ++calls == atoi(getenv("FAIL_AT"))) {
+        failed = name;
+        /* A device that is lost has stopped working, so its work must end first. */
+        if (!strcmp(name, "WaitSemaphores")) real(a, b, (void *)-1, d, e, f);
+        return error;
+    }
+    alive += objects;
+    return real(a, b, c, d, e, f);
+}
+
+#define WRAPPER(name, error, objects)                                      \
+    static Function real_##name;                                           \
+    static int name(PARAMETERS) {                                          \
+        return call(real_##name, #name, error, objects, a, b, c, d, e, f); \
+    }
+FUNCTIONS(WRAPPER)
+
+static Finder find_for_device;
+static void *get_device_address(void *device, const char *wanted);
+
+static void *wrap(const char *wanted, void *found) {
+#define REPLACE(name, error, objects) \
+    if (found && !strcmp(wanted, "vk" #name)) return real_##name = found, name;
+    FUNCTIONS(REPLACE)
+    if (found && !strcmp(wanted, "vkGetDeviceProcAddr"))
+        return find_for_device = found, get_device_address;
+    return found;
+}
+
+static void *get_device_address(void *device, const char *wanted) {
+    return wrap(wanted, find_for_device(device, wanted));
+}
+
+void *vkGetInstanceProcAddr(void *instance, const char *wanted) {
+    Finder find = dlsym(dlopen(getenv("REAL_LOADER"), RTLD_NOW), "vkGetInstanceProcAddr");
+    return wrap(wanted, find(instance, wanted));
+}
+
+__attribute__((destructor)) static void report(void) {
+    FILE *file = fopen(getenv("REPORT"), "w");
+    fprintf(file, "%s %d", failed, alive);
+    fclose(file);
+}

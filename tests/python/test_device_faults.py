@@ -1,0 +1,75 @@
+"""Vulkan that is missing or fails: a clear error or the CPU, and never a crash or a leak."""
+
+import ctypes
+import itertools
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracles import attempt
+
+GRAPH = """
+%x = input name="x" : f32[1, 32]
+%w = weight name="w" : f32[4, 32]
+%y = matmul %x %w
+output "y" = %y
+"""
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    """Runs the graph, and checks its result if there is one."""
+    (tmp_path / "graph.txt").write_text(GRAPH)
+    np.save(tmp_path / "x.npy", np.ones((1, 32)))
+    np.save(tmp_path / "w.npy", np.eye(4, 32))
+    arguments = ["eval", "graph.txt", "--input=x=x.npy", "--weight=w=w.npy", "-o", "."]
+
+    def run(device, variables):
+        (tmp_path / "y.npy").unlink(missing_ok=True)
+        options = dict(cwd=tmp_path, env=os.environ | variables, timeout=60)
+        result = attempt(*arguments, "--device", device, **options)
+        if result.returncode == 0:
+            np.testing.assert_allclose(np.load(tmp_path / "y.npy"), 1, rtol=1e-3)
+        else:
+            assert result.returncode == 1, result.stderr
+            assert result.stderr.splitlines()[-1].startswith("error: "), result.stderr
+        return result
+
+    return run
+
+
+def test_without_a_driver_the_cpu_runs_and_the_reason_is_shown(evaluate, tmp_path):
+    variables = {"VK_DRIVER_FILES": str(tmp_path / "missing.json")}
+    assert evaluate("auto", variables).returncode == 0
+    assert "Vulkan" in evaluate("vulkan", variables).stderr
+    listing = attempt("devices", env=os.environ | variables)
+    assert listing.returncode == 0
+    assert "Vulkan does not start" in listing.stdout + listing.stderr
+
+
+def test_each_call_of_a_load_and_a_run_may_fail(evaluate, tmp_path):
+    source = Path(__file__).with_name("failing_vulkan.c")
+    command = ["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libvulkan.so.1"]
+    subprocess.run(command, check=True)
+    ctypes.CDLL("libvulkan.so.1")
+    mapped = Path("/proc/self/maps").read_text().split()
+    variables = {
+        "REAL_LOADER": next(path for path in mapped if "/libvulkan.so" in path),
+        "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}",
+        "REPORT": str(tmp_path / "report"),
+        # The layers would double the time, and cannot see the calls that fail.
+        "KILN_VALIDATE": "0",
+    }
+    refused = set()
+    for number in itertools.count(1):
+        result = evaluate("vulkan", variables | {"FAIL_AT": str(number)})
+        call, alive = (tmp_path / "report").read_text().split()
+        assert alive == "0", f"call {number}, {call}"
+        if call == "none":
+            break
+        if result.returncode:
+            refused.add(call)
+    assert result.returncode == 0, result.stderr
+    assert refused >= {"CreateDevice", "AllocateMemory", "CreateComputePipelines", "QueueSubmit"}

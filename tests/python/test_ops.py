@@ -1,0 +1,136 @@
+"""The definition of each composite op, run by `kiln eval`, against PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from oracles import kiln
+from transformers.models.bloom.modeling_bloom import build_alibi_tensor
+from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as turn_adjacent
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb as turn_halves
+
+torch.manual_seed(0)
+INPUTS = {
+    "x": 3 * torch.randn(2, 6, 9, 10),
+    "signal": torch.randn(5, 3, 16),
+    "angles": 3 * torch.randn(5, 8),
+    "other": torch.randn(5, 8),
+    "patch": torch.randn(1, 2, 3, 10),
+    # Whole numbers, so that many are equal.
+    "ties": (20 * torch.randn(2, 200)).round(),
+    "long": (200 * torch.randn(2, 50_021)).round(),
+    "times": torch.tensor([0.0, 1.0, 37.5]),
+}
+WEIGHTS = {
+    "filters": torch.randn(4, 6, 3, 2),
+    "each": torch.randn(6, 1, 3, 3),
+    "taps": torch.randn(7, 3, 5),
+}
+x, signal, cos, sin, patch, ties, long, times = INPUTS.values()
+filters, each, taps = WEIGHTS.values()
+
+
+def alibi():
+    # BLOOM adds slope * key, which softmax cannot tell from slope * (key - query).
+    slopes = build_alibi_tensor(torch.ones(1, 2), 6, torch.float32)[:, :, 1:]
+    return x - slopes * (torch.arange(9)[:, None] + 1 - torch.arange(10)).abs()
+
+
+def accumulated():
+    result = x.clone()
+    result[1:, 3:5, 2:5] += patch
+    return result
+
+
+def timesteps():
+    angles = times[:, None] * torch.exp(-np.log(1e4) * torch.arange(4) / 4)
+    return F.pad(torch.cat([angles.cos(), angles.sin()], -1), (0, 1))
+
+
+def best(values, k):
+    return values.argsort(descending=True, stable=True)[:, :k]
+
+
+def gated(activation):
+    return activation(x[..., :5]) * x[..., 5:]
+
+
+CASES = {
+    "sigmoid %x": x.sigmoid(),
+    "silu %x": F.silu(x),
+    "tanh %x": x.tanh(),
+    "gelu %x": F.gelu(x),
+    "gelu_tanh %x": F.gelu(x, approximate="tanh"),
+    "gelu_quick %x": x * (1.702 * x).sigmoid(),
+    "relu %x": x.relu(),
+    "leaky_relu %x slope=0.2": F.leaky_relu(x, 0.2),
+    "softplus %x": F.softplus(x),
+    "square %x": x.square(),
+    "clamp %x min=-1 max=2.5": x.clamp(-1, 2.5),
+    'gated %x activation="silu"': gated(F.silu),
+    'gated %x activation="gelu"': gated(F.gelu),
+    'gated %x activation="relu"': gated(F.relu),
+    'gated %x activation="sigmoid"': gated(F.sigmoid),
+    "pad %x axis=2 before=1 after=3": F.pad(x, (0, 0, 1, 3)),
+    "repeat %x axis=1 times=3": x.repeat(1, 3, 1, 1),
+    "accumulate %x %patch start=[1, 3, 2, 0]": accumulated(),
+    "mean %x": x.mean(-1, keepdim=True),
+    "rms_norm %x epsilon=0.5": F.rms_norm(x, [10], eps=0.5),
+    "layer_norm %x epsilon=0.5": F.layer_norm(x, [10], eps=0.5),
+    "group_norm %x groups=3 epsilon=0.5": F.group_norm(x, 3, eps=0.5),
+    "l2_norm %x epsilon=9": F.normalize(x, dim=-1, eps=9),
+    "softmax %x": x.softmax(-1),
+    "causal_mask %x past=1": x.masked_fill(torch.ones(9, 10).tril(1) == 0, -torch.inf),
+    "alibi %x max_bias=8 past=1": alibi(),
+    "cumulative_sum %ties": ties.cumsum(-1),
+    "argmax %long": long.argmax(-1),
+    "argsort %ties": ties.argsort(stable=True),
+    "top_k %ties k=8": best(ties, 8),
+    "top_k %long k=20": best(long, 20),
+    'rope %signal %angles %other pairing="halves"': turn_halves(
+        signal, signal, cos.repeat(1, 2), sin.repeat(1, 2)
+    )[0],
+    'rope %signal %angles %other pairing="adjacent"': turn_adjacent(
+        signal[None], sin[None], cos[None]
+    )[0],
+    "im2col %x size=[3, 2] stride=[2, 1] padding=[1, 0]": F.unfold(
+        x, (3, 2), padding=(1, 0), stride=(2, 1)
+    ).mT.reshape(2, 5, 9, 36),
+    "convolve %x %filters size=[3, 2] stride=[2, 1] padding=[2, 1] dilation=[1, 3]": F.conv2d(
+        x, filters, stride=(2, 1), padding=(2, 1), dilation=(1, 3)
+    ),
+    "convolve %x %each size=[3, 3] padding=[1, 1]": F.conv2d(x, each, padding=1, groups=6),
+    "convolve %signal %taps size=[5] stride=[3]": F.conv1d(signal, taps, stride=3),
+    "max_pool %x size=[3, 3] stride=[2, 2] padding=[1, 1]": F.max_pool2d(x, 3, 2, 1),
+    "average_pool %x size=[2, 3] padding=[1, 1]": F.avg_pool2d(x, (2, 3), 1, 1),
+    'upscale %x size=[20, 7] mode="nearest"': F.interpolate(x, (20, 7), mode="nearest"),
+    'upscale %x size=[20, 7] mode="linear"': F.interpolate(x, (20, 7), mode="bilinear"),
+    'upscale %x size=[20, 7] mode="cubic"': F.interpolate(x, (20, 7), mode="bicubic"),
+    "timestep_embedding %times size=9 max_period=10000": timesteps(),
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """One graph holds every case, each as an output."""
+    folder, lines, arguments = tmp_path_factory.mktemp("ops"), [], []
+    for kind, tensors in (("input", INPUTS), ("weight", WEIGHTS)):
+        for name, tensor in tensors.items():
+            np.save(folder / f"{name}.npy", tensor.numpy())
+            lines.append(f'%{name} = {kind} name="{name}" : f32{list(tensor.shape)}')
+            arguments.append(f"--{kind}={name}={folder / name}.npy")
+    for index, case in enumerate(CASES):
+        lines += [f"%{index} = {case}", f'output "{index}" = %{index}']
+    (folder / "graph.txt").write_text("\n".join(lines))
+    kiln("eval", folder / "graph.txt", *arguments, "-o", folder, "--device", "cpu")
+    return {case: np.load(folder / f"{index}.npy") for index, case in enumerate(CASES)}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_op_means_what_it_does_in_pytorch(results, case):
+    expected = CASES[case].numpy()
+    assert results[case].shape == expected.shape
+    # Both sides round to f32 along the way. Indices must be equal.
+    size = np.abs(expected[np.isfinite(expected)]).max()
+    allowed = 32 * np.finfo(np.float32).eps * size if expected.dtype.kind == "f" else 0
+    np.testing.assert_allclose(results[case], expected, rtol=0, atol=allowed)
