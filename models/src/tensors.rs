@@ -32,14 +32,11 @@ pub(crate) fn map(path: &Path) -> Result<Arc<Mmap>> {
     Err(Error::file(path, reason))
 }
 
-/// Computes a tensor's elements, as `f32`, from those of another.
-pub(crate) type Derive = Arc<dyn Fn(Vec<f32>) -> Vec<f32> + Send + Sync>;
-
 #[derive(Clone)]
 enum Data {
     Mapped(Arc<Mmap>, Range<usize>),
-    Owned(Vec<u8>),
-    Derived(Box<Stored>, Derive, OnceLock<Vec<u8>>),
+    /// How to compute the bytes, and the bytes once they have been read.
+    Derived(Arc<dyn Fn() -> Vec<u8> + Send + Sync>, OnceLock<Vec<u8>>),
 }
 
 /// A tensor of a model.
@@ -71,12 +68,15 @@ impl Stored {
         Ok(Stored { ty, data })
     }
 
+    fn lazy(ty: Type, bytes: impl Fn() -> Vec<u8> + Send + Sync + 'static) -> Self {
+        let data = Data::Derived(Arc::new(bytes), OnceLock::new());
+        Stored { ty, data }
+    }
+
     /// A tensor with one axis.
-    pub(crate) fn vector(values: &[f32]) -> Self {
-        Stored {
-            ty: Type::new(DType::F32, [values.len()]),
-            data: Data::Owned(bytemuck::cast_slice(values).to_vec()),
-        }
+    pub(crate) fn vector(values: Vec<f32>) -> Self {
+        let ty = Type::new(DType::F32, [values.len()]);
+        Stored::lazy(ty, move || encode_floats(DType::F32, &values))
     }
 
     /// A tensor of the float type `ty` that `derive` computes from this one when it is first read.
@@ -85,8 +85,24 @@ impl Stored {
         ty: Type,
         derive: impl Fn(Vec<f32>) -> Vec<f32> + Send + Sync + 'static,
     ) -> Self {
-        let data = Data::Derived(Box::new(self), Arc::new(derive), OnceLock::new());
-        Stored { ty, data }
+        Stored::lazy(ty.clone(), move || {
+            let values = derive(self.values());
+            self.release();
+            encode_floats(ty.dtype, &values)
+        })
+    }
+
+    /// `parts` along a new first axis, if they have one type.
+    pub(crate) fn stack(parts: Vec<Stored>) -> Option<Self> {
+        let mut ty = parts.first()?.ty.clone();
+        parts.iter().all(|part| part.ty == ty).then(|| {
+            ty.shape.insert(0, parts.len().into());
+            Stored::lazy(ty, move || {
+                let bytes = Vec::from_iter(parts.iter().map(Stored::bytes)).concat();
+                parts.iter().for_each(Stored::release);
+                bytes
+            })
+        })
     }
 
     /// A tensor of the type `ty` in which each matrix `[rows, columns]` of this one is transposed.
@@ -106,12 +122,7 @@ impl Stored {
     pub fn bytes(&self) -> &[u8] {
         match &self.data {
             Data::Mapped(map, range) => &map[range.clone()],
-            Data::Owned(bytes) => bytes,
-            Data::Derived(source, derive, bytes) => bytes.get_or_init(|| {
-                let values = derive(source.values());
-                source.release();
-                encode_floats(self.ty.dtype, &values)
-            }),
+            Data::Derived(compute, bytes) => bytes.get_or_init(|| compute()),
         }
     }
 

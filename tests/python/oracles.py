@@ -86,7 +86,7 @@ def randomised(kind, model_type, **settings):
         if name.endswith("running_var"):
             tensor.uniform_(0.5, 2.0)
         elif tensor.dim() > 1 and tensor.is_floating_point():
-            tensor.normal_(0.0, tensor[0].numel() ** -0.5)
+            tensor.normal_(0.0, (tensor[0, 0] if "experts" in name else tensor[0]).numel() ** -0.5)
         elif tensor.is_floating_point():
             tensor.add_(0.3 * torch.randn_like(tensor))
     return model
@@ -155,6 +155,7 @@ def peer(path: Path, tokens, embed=False):
 
 def peer_quantize(source: Path, mix, target: Path):
     settings = llama_cpp.llama_model_quantize_default_params()
+    settings.nthread = 1
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{mix.upper()}")
     assert llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)) == 0
     return target

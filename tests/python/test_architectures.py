@@ -1,9 +1,11 @@
 """Each language architecture, small and random, against transformers and llama.cpp."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
+import torch
 from oracles import (
     DEVICES,
     error,
@@ -17,8 +19,6 @@ from oracles import (
     refusal,
 )
 
-# More than a page of the cache, and several sliding windows.
-TOKENS = np.random.default_rng(0).integers(131, size=80)
 # Keys and values are cached in f16, and a GPU may multiply in f16.
 TOLERANCE = 0.02
 
@@ -37,6 +37,7 @@ def rope(kind, **settings):
 
 
 GEMMA = dict(head_dim=32, query_pre_attn_scalar=32, sliding_window=16)
+EXPERTS = dict(moe_intermediate_size=64, num_experts=6, num_experts_per_tok=3)
 ARCHITECTURES = {
     "llama": dict(head_dim=32, attention_bias=True, mlp_bias=True, rope_parameters=rope("llama3")),
     "ministral3": dict(
@@ -56,40 +57,56 @@ ARCHITECTURES = {
         },
     ),
     "gpt2": dict(),
+    "mixtral": dict(intermediate_size=128, num_local_experts=4),
+    "qwen3_moe": EXPERTS | dict(norm_topk_prob=True),
 }
+
+
+def decisive_tokens(model):
+    """Tokens for which no router is near a tie, where rounding could pick another expert."""
+    k = getattr(model.config, "num_experts_per_tok", None)
+    for seed in itertools.count():
+        # More than a page of the cache, and several sliding windows.
+        tokens = np.random.default_rng(seed).integers(131, size=80)
+        if not k:
+            return tokens
+        routers = model(torch.tensor(tokens)[None], output_router_logits=True).router_logits
+        ranked = torch.cat(routers).sort(descending=True).values
+        if (ranked[:, k - 1] - ranked[:, k]).min() > 0.01:
+            return tokens
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def case(request, tmp_path_factory):
-    """A model's folder, and its logits by transformers."""
+    """A model's folder, some tokens, and their logits by transformers."""
     model = language_model(request.param, **ARCHITECTURES[request.param])
-    folder = tmp_path_factory.mktemp(request.param)
+    folder, tokens = tmp_path_factory.mktemp(request.param), decisive_tokens(model)
     model.save_pretrained(folder)
-    return folder, reference_logits(model, TOKENS)
+    return folder, tokens, reference_logits(model, tokens)
 
 
 @pytest.mark.parametrize("step", [48, 1], ids=["prefill", "decode"])
 @pytest.mark.parametrize("device", DEVICES)
 def test_logits_are_those_of_transformers(case, device, step):
-    folder, expected = case
-    assert error(logits(folder, TOKENS, device, step), expected) < TOLERANCE
+    folder, tokens, expected = case
+    assert error(logits(folder, tokens, device, step), expected) < TOLERANCE
 
 
 def test_gguf_means_the_same_to_llama_cpp(case, tmp_path):
-    folder, expected = case
+    folder, tokens, expected = case
     file = quantize(folder, "f32", tmp_path / "model.gguf")
-    assert error(peer(file, TOKENS), expected) < TOLERANCE
-    assert error(logits(file, TOKENS), expected) < TOLERANCE
+    assert error(peer(file, tokens), expected) < TOLERANCE
+    assert error(logits(file, tokens), expected) < TOLERANCE
 
 
 def test_two_sequences_share_a_step(case, tmp_path):
-    folder, expected = case
+    folder, tokens, expected = case
     compiled = tmp_path / "model.kiln"
     sizes = ["--context=128", "--sequences=2", "--bucket=256,2,2"]
     kiln("compile", folder, *sizes, "--target=cpu", "-o", compiled)
-    other = TOKENS[::-1][:70]
+    other = tokens[::-1][:70]
     inputs = {
-        "tokens": [*other, *TOKENS],
+        "tokens": [*other, *tokens],
         "positions": [*range(70), *range(80)],
         "sequences": [1] * 70 + [0] * 80,
         "pages": [[3, 0], [1, 2]],
@@ -104,6 +121,7 @@ VARIANTS = {
     "phi3 window": ("phi3", dict(sliding_window=16)),
     "qwen2 window": ("qwen2", dict(use_sliding_window=True, sliding_window=9, max_window_layers=1)),
     "gemma3 scale": ("gemma3_text", GEMMA | dict(query_pre_attn_scalar=8, num_hidden_layers=6)),
+    "raw shares": ("qwen3_moe", EXPERTS | dict(mlp_only_layers=[0])),
     "yarn gain": ("llama", dict(rope_parameters=rope("yarn", attention_factor=1.5))),
     "yarn untruncated": ("llama", dict(rope_parameters=rope("yarn", truncate=False))),
     "longrope short": (
@@ -132,10 +150,11 @@ def test_settings_apply_in_both_spellings(variant, tmp_path):
     model_type, settings = VARIANTS[variant]
     model = language_model(model_type, **settings)
     model.save_pretrained(tmp_path)
-    found = logits(tmp_path, TOKENS)
-    assert error(found, reference_logits(model, TOKENS)) < TOLERANCE
+    tokens = decisive_tokens(model)
+    found = logits(tmp_path, tokens)
+    assert error(found, reference_logits(model, tokens)) < TOLERANCE
     respell(tmp_path)
-    assert np.array_equal(logits(tmp_path, TOKENS), found)
+    assert np.array_equal(logits(tmp_path, tokens), found)
 
 
 def test_learned_positions_bound_the_context(tmp_path):

@@ -98,14 +98,15 @@ def tensors(file):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
 
 
+def formats(file):
+    return {name: tensor.tensor_type for name, tensor in file.items()}
+
+
 @pytest.mark.parametrize("mix", MIXES)
 def test_a_mix_has_the_formats_of_llama_cpp_and_no_more_error(floats, mix, tmp_path):
     exact = tensors(floats)
     ours = tensors(quantize(floats, mix, tmp_path / "ours.gguf"))
     theirs = tensors(peer_quantize(floats, mix, tmp_path / "theirs.gguf"))
-
-    def formats(file):
-        return {name: tensor.tensor_type for name, tensor in file.items()}
 
     def squared_error(file):
         values = (gguf.dequantize(file[name].data, file[name].tensor_type) for name in exact)
@@ -113,6 +114,15 @@ def test_a_mix_has_the_formats_of_llama_cpp_and_no_more_error(floats, mix, tmp_p
 
     assert formats(ours) == formats(theirs)
     assert squared_error(ours) <= squared_error(theirs)
+
+
+@pytest.mark.parametrize("mix", ["q4_k_m", "q3_k_l"])
+def test_experts_get_the_formats_of_llama_cpp(mix, tmp_path):
+    sizes = dict(hidden_size=256, intermediate_size=32, num_hidden_layers=1, num_local_experts=8)
+    language_model("mixtral", **sizes).save_pretrained(tmp_path)
+    floats = quantize(tmp_path, "f32", tmp_path / "f32.gguf")
+    ours = tensors(quantize(tmp_path, mix, tmp_path / "ours.gguf"))
+    assert formats(ours) == formats(tensors(peer_quantize(floats, mix, tmp_path / "theirs.gguf")))
 
 
 def test_a_full_disk_leaves_the_old_file(floats, tmp_path):

@@ -1,12 +1,12 @@
 //! Llama, and the families that differ from it in optional tensors: Mistral, Qwen2 (biases), Qwen3
-//! (norms of queries and keys) and Phi-3 (fused matrices).
+//! (norms of queries and keys), Phi-3 (fused matrices), Mixtral and Qwen3-MoE (experts).
 
 use std::num::NonZeroU32;
 
 use serde_json::json;
 use tensorkiln_ir::{DType, Pairing, Tensor};
 
-use crate::blocks::{Heads, Rope, Scope, Step, rope};
+use crate::blocks::{Heads, Rope, Scope, Step, experts, rope};
 use crate::folder::{Import, Names};
 use crate::{Error, Result, Stored};
 
@@ -27,7 +27,11 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
             .cache
             .attend(w, [rope.turn(q), rope.turn(k), v], heads.attention);
         x = step.narrow(w, x + w.linear("attn_output", attended));
-        x = x + w.gated(w.rms_norm("ffn_norm", x, epsilon), Tensor::silu);
+        let h = w.rms_norm("ffn_norm", x, epsilon);
+        x = x + match w.has("ffn_gate_inp") {
+            true => experts::mixture(w, h)?,
+            false => w.gated(h, Tensor::silu),
+        };
     }
     Ok(w.rms_norm("output_norm", x, epsilon))
 }
@@ -84,6 +88,7 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
     import.config.expect("hidden_act", &["silu", "swish"])?;
     let defaults = json!({"rms_norm_eps": 1e-6, "max_position_embeddings": 2048});
     import.config.default_to(defaults);
+    experts::import(import)?;
     import_decoder(import)
 }
 

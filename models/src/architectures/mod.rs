@@ -59,10 +59,11 @@ const GEMMA: Body = Body::Decoder(gemma::layers);
 
 #[rustfmt::skip]
 const ARCHITECTURES: &[Architecture] = &[
-    row("llama", &["llama", "mistral"], llama::import, LLAMA),
+    row("llama", &["llama", "mistral", "mixtral"], llama::import, LLAMA),
     row("mistral3", &["ministral3"], llama::import, LLAMA),
     row("qwen2", &["qwen2"], llama::import, LLAMA),
     row("qwen3", &["qwen3"], llama::import, LLAMA),
+    row("qwen3moe", &["qwen3_moe"], llama::import, LLAMA),
     row("phi3", &["phi3"], llama::import, LLAMA),
     row("gemma2", &["gemma2"], gemma::import, GEMMA),
     row("gemma3", &["gemma3_text"], gemma::import, GEMMA),

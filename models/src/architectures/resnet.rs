@@ -68,8 +68,8 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
         let shift = |at: usize| bias[at] - mean[at] * scale(at);
         let (scales, shifts): (Vec<_>, Vec<_>) =
             (0..weight.len()).map(|at| (scale(at), shift(at))).unzip();
-        tensors.insert(format!("{norm}weight"), Stored::vector(&scales));
-        tensors.insert(format!("{norm}bias"), Stored::vector(&shifts));
+        tensors.insert(format!("{norm}weight"), Stored::vector(scales));
+        tensors.insert(format!("{norm}bias"), Stored::vector(shifts));
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod attention;
 mod cache;
 pub(crate) mod convolution;
+pub(crate) mod experts;
 pub(crate) mod rope;
 mod scope;
 mod step;

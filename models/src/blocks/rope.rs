@@ -151,7 +151,7 @@ pub(crate) fn import(import: &mut Import, size: usize) -> Result<usize> {
     }
 
     let mut add = |name: &str, values: Vec<f32>| {
-        (import.gguf.tensors.0).insert(name.into(), Stored::vector(&values));
+        (import.gguf.tensors.0).insert(name.into(), Stored::vector(values));
     };
     let kind = |config: &Config| Ok::<_, Error>(config.get("rope_type")?.or(config.get("type")?));
     let kind: Option<String> = kind(&old)?.or(kind(&rope)?);

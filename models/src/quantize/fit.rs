@@ -5,9 +5,6 @@ use tensorkiln_ir::{Block, Coding, Levels};
 
 use super::pack::Packer;
 
-/// Sums run in this many lanes, which the compiler turns into vectors.
-const LANES: usize = 8;
-
 /// `values` in the packer's format.
 pub(super) fn encode(packer: &Packer, values: &[f32]) -> Vec<u8> {
     let (format, grid) = (packer.format, Grid::new(packer.format.coding()));
@@ -53,23 +50,6 @@ impl Grid {
         let half = (2.0 * (value - self.lowest)) as u16;
         self.codes[usize::from(half).min(self.codes.len() - 1)]
     }
-
-    /// Replaces each value by the nearest level.
-    #[inline]
-    fn snap(&self, values: &mut [f32; LANES]) {
-        // Adding and subtracting this rounds to a whole number on any CPU, without a call.
-        const ROUNDER: f32 = (3 << 22) as f32;
-        let (lowest, highest) = (self.lowest, self.highest);
-        match &self.coding.levels {
-            Levels::Offset(_) => values.iter_mut().for_each(|value| {
-                let raised = if *value > lowest { *value } else { lowest };
-                *value = if raised < highest { raised } else { highest } + ROUNDER - ROUNDER;
-            }),
-            Levels::Table(table) => values.iter_mut().for_each(|value| {
-                *value = table[usize::from(self.code(*value) & 15)].into();
-            }),
-        }
-    }
 }
 
 /// Weights are `scale * level - minimum`.
@@ -80,14 +60,13 @@ struct Line {
 }
 
 impl Line {
-    /// The level, not yet rounded, that gives each weight.
-    fn inverse(self) -> impl Fn(f32) -> f32 {
-        let inverse = if self.scale == 0.0 {
+    /// The levels in a unit of weight.
+    fn inverse(self) -> f32 {
+        if self.scale == 0.0 {
             0.0
         } else {
             1.0 / self.scale
-        };
-        move |value| (value + self.minimum) * inverse
+        }
     }
 }
 
@@ -155,28 +134,43 @@ impl<'a> Group<'a> {
         }
     }
 
-    /// The sums when each value takes its nearest level on `line`.
-    fn sums(&self, line: Line) -> Sums {
-        let ([mut l, mut ll, mut lx], inverse) = ([[0.0; LANES]; 3], line.inverse());
-        let importance = self.importance.as_chunks::<LANES>().0;
-        for (x, importance) in self.values.as_chunks::<LANES>().0.iter().zip(importance) {
-            let mut levels = *x;
-            levels.iter_mut().for_each(|level| *level = inverse(*level));
-            self.grid.snap(&mut levels);
-            for lane in 0..LANES {
-                let weighted = importance[lane] * levels[lane];
-                l[lane] += weighted;
-                ll[lane] += weighted * levels[lane];
-                lx[lane] += weighted * x[lane];
+    /// For each of `lines`, the sums when each value takes its nearest level.
+    fn sums<const N: usize>(&self, lines: &[Line; N]) -> [Sums; N] {
+        // Adding and subtracting this rounds to a whole number on any CPU, without a call.
+        const ROUNDER: f32 = (3 << 22) as f32;
+        let Grid {
+            lowest, highest, ..
+        } = *self.grid;
+        match &self.grid.coding.levels {
+            Levels::Offset(_) => self.sums_by(lines, |level| {
+                let level = if level > lowest { level } else { lowest };
+                ROUNDER + if level < highest { level } else { highest } - ROUNDER
+            }),
+            Levels::Table(table) => self.sums_by(lines, |level| {
+                table[usize::from(self.grid.code(level) & 15)].into()
+            }),
+        }
+    }
+
+    /// The inner loop runs over the lines, so that it becomes vector code.
+    fn sums_by<const N: usize>(&self, lines: &[Line; N], snap: impl Fn(f32) -> f32) -> [Sums; N] {
+        let (inverses, minimums) = (lines.map(Line::inverse), lines.map(|line| line.minimum));
+        let [mut l, mut ll, mut lx] = [[0.0; N]; 3];
+        for (x, importance) in self.values.iter().zip(self.importance) {
+            for line in 0..N {
+                let level = snap((x + minimums[line]) * inverses[line]);
+                let weighted = importance * level;
+                l[line] += weighted;
+                ll[line] += weighted * level;
+                lx[line] += weighted * x;
             }
         }
-        let [l, ll, lx] = [l, ll, lx].map(|lanes| lanes.iter().sum());
-        Sums {
-            l,
-            ll,
-            lx,
+        std::array::from_fn(|line| Sums {
+            l: l[line],
+            ll: ll[line],
+            lx: lx[line],
             ..self.fixed
-        }
+        })
     }
 
     /// Stretches the values over the levels in several ways, and refits the line for each.
@@ -199,13 +193,15 @@ impl<'a> Group<'a> {
             return Line { scale, minimum };
         }
         let step = (level.abs() / 60.0).max(0.1);
-        let refitted = |stretch: i32| {
-            let scale = reach / (level + step * stretch as f32);
-            let sums = self.sums(Line { scale, minimum });
+        let lines: [Line; 20] = std::array::from_fn(|index| {
+            let scale = reach / (level + step * (index as f32 - 10.0));
+            Line { scale, minimum }
+        });
+        let refitted = |sums: &Sums| {
             let line = sums.best(coding.minimums);
             (sums.error(line), line)
         };
-        least((-9..=9).map(refitted))
+        least(self.sums(&lines).iter().map(refitted))
     }
 }
 
@@ -241,23 +237,38 @@ fn block(grid: &Grid, scale_bits: usize, values: &[f32]) -> Block {
         scale: factors[0] * scale as f32,
         minimum: factors[1] * minimum as f32,
     };
-    let near = |value: f32, factor: f32| {
-        let nearest = ((value / factor).round() as i32).clamp(*range.start(), *range.end());
-        let reach = i32::from(factor != 0.0);
-        (nearest - reach).max(*range.start())..=(nearest + reach).min(*range.end())
+    let near = |value: f32, factor: f32, offset: usize| {
+        let nearest = (value / factor).round() as i32;
+        nearest
+            .saturating_add(offset as i32 - 1)
+            .clamp(*range.start(), *range.end())
     };
     for (index, (ideal, group)) in groups.iter().enumerate() {
-        let minimums = near(ideal.minimum, factors[1]);
-        let pairs = near(ideal.scale, factors[0])
-            .flat_map(|scale| minimums.clone().map(move |minimum| [scale, minimum]));
-        let chosen = least(pairs.map(|pair| (group.sums(line(pair)).error(line(pair)), pair)));
+        let mut chosen = [1, 1];
+        if coding.nested() {
+            // Rounding a scale moves the levels, so its neighbours and the minimum's are tried too.
+            let pairs = [0, 1, 3, 4, 5, 6, 7, 8].map(|at| {
+                [
+                    near(ideal.scale, factors[0], at / 3),
+                    near(ideal.minimum, factors[1], at % 3),
+                ]
+            });
+            let sums = group.sums(&pairs.map(line));
+            chosen = least(
+                sums.iter()
+                    .zip(pairs)
+                    .map(|(sums, pair)| (sums.error(line(pair)), pair)),
+            );
+        }
         (block.scales[index], block.minimums[index]) = (chosen[0] as i8, chosen[1] as u8);
-        let inverse = line(chosen).inverse();
-        for (code, &value) in block.codes[index * coding.group..]
+        let (minimum, inverse) = (line(chosen).minimum, line(chosen).inverse());
+        for (code, value) in block.codes[index * coding.group..]
             .iter_mut()
             .zip(group.values)
         {
-            *code = grid.code(inverse(value)).max(u8::from(coding.bits == 8));
+            *code = grid
+                .code((value + minimum) * inverse)
+                .max(u8::from(coding.bits == 8));
         }
     }
     block

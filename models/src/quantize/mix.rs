@@ -55,6 +55,8 @@ struct Place<'a> {
     layers: usize,
     /// Whether four heads or more share their values, which makes finer values cheap.
     grouped: bool,
+    /// Whether the model is like Mixtral, whose attention is too small to be worth shrinking.
+    eight_experts: bool,
     width: usize,
 }
 
@@ -80,17 +82,20 @@ impl Mix {
         let mut types = Vec::new();
         for (name, stored) in tensors {
             let (layer, role) = match name.split('.').collect::<Vec<_>>()[..] {
-                ["blk", layer, role, "weight"] => (layer.parse().unwrap_or(0), role),
+                ["blk", layer, role, "weight"] if role != "ffn_gate_inp" => {
+                    (layer.parse().unwrap_or(0), role.trim_end_matches("_exps"))
+                }
                 ["token_embd", "weight"] if tied => (0, "output"),
                 [role @ ("token_embd" | "output"), "weight"] => (0, role),
                 _ => (0, ""),
             };
             let format = match stored.ty.bounds()[..] {
-                [_, width] if !role.is_empty() => self.format(&Place {
+                [.., _, width] if !role.is_empty() => self.format(&Place {
                     role,
                     layer,
                     layers: count("block_count").unwrap_or(0),
                     grouped: heads.is_some_and(|(queries, keys)| queries / 4 >= keys),
+                    eight_experts: count("expert_count") == Some(8),
                     width,
                 }),
                 _ => "f32",
@@ -112,6 +117,13 @@ impl Mix {
         let wanted = match mix {
             "f32" | "f16" | "bf16" | "q8_0" => base,
             _ if place.role == "output" => "q6_k",
+            _ if place.eight_experts && (values || place.role == "attn_k") => "q8_0",
+            "q4_k_m" | "q4_k_s" | "iq4_nl" | "iq4_xs" | "q3_k_m" | "q3_k_s" | "q2_k"
+                if place.eight_experts && projection =>
+            {
+                "q5_k"
+            }
+            "q3_k_l" if place.eight_experts && projection => base,
             "q5_k_m" | "q4_k_m" if (values || down) && sensitive => "q6_k",
             "q4_k_s" if (values && layer < 4) || (down && early) => "q5_k",
             "iq4_nl" | "iq4_xs" if (values && place.grouped) || (down && early) => "q5_k",
