@@ -11,7 +11,7 @@ use crate::{AttentionKernel, Block, Bucket, Coding, DType, Layout, MatMul, Tier}
 pub const PANEL: usize = 16;
 /// The floats in a row of the tile that an epilogue reads: four panels.
 pub const TILE: usize = 4 * PANEL;
-/// The most rows of a matmul's input that are staged at once.
+/// The most rows that are multiplied by one matrix at once.
 pub const BATCH: usize = 512;
 /// The weights of each column in a *unit* of codes, which is one 64-byte vector per bit. A vector
 /// has a *quad* of four neighbouring codes for each column.
@@ -92,18 +92,17 @@ pub struct Packing {
     pub layout: Layout,
     /// The length of a row of weights.
     pub depth: usize,
-    /// Whether each column keeps two neighbouring floats together, as AMX reads them.
-    pub paired: bool,
+    /// Whether these are `bf16` for AMX: whole units, with two neighbours of a column together.
+    pub tiled: bool,
 }
 
 impl Packing {
     /// The packing that the kernels of `tier` read.
     pub fn new(layout: Layout, depth: usize, tier: Tier) -> Self {
-        let short = matches!(layout, Layout::Float(DType::F16 | DType::BF16));
         Packing {
             layout,
             depth,
-            paired: short && tier == Tier::Amx,
+            tiled: layout == Layout::Float(DType::BF16) && tier == Tier::Amx,
         }
     }
 
@@ -119,7 +118,7 @@ impl Packing {
     /// The size of a strip's first `depth` weights of each column.
     pub fn bytes(&self, depth: usize) -> usize {
         match &self.layout {
-            Layout::Float(dtype) if self.paired => dtype.bytes(depth.next_multiple_of(UNIT) * TILE),
+            Layout::Float(dtype) if self.tiled => dtype.bytes(depth.next_multiple_of(UNIT) * TILE),
             Layout::Float(dtype) => dtype.bytes(depth * TILE),
             Layout::Codes(coding) => depth / coding.block * Fields::new(coding).end,
         }
@@ -134,7 +133,7 @@ impl Packing {
     pub fn chunk(&self) -> (usize, usize) {
         match self.layout {
             // Two `bf16` for each value, and a line that spreads the rows over the cache's sets.
-            Layout::Float(_) if self.paired => (256, 1024 + 64),
+            Layout::Float(_) if self.tiled => (256, 1024 + 64),
             Layout::Float(_) => (64, 256),
             Layout::Codes(_) => (256, 384),
         }
@@ -148,7 +147,7 @@ impl Packing {
 
     /// The position in a strip of floats of one column's weight.
     fn float_position(&self, column: usize, at: usize) -> usize {
-        match self.paired {
+        match self.tiled {
             true => (at / 2 * TILE + column) * 2 + at % 2,
             false => at * TILE + column,
         }
@@ -268,15 +267,25 @@ fn read_quad(unit: &[u8], bits: usize, quad: usize, column: usize) -> [u8; 4] {
     fields.sum::<u32>().to_le_bytes()
 }
 
+/// The most rows of a matmul's input that are staged at once. Experts each get only some of them.
+pub fn batch(matmul: &MatMul) -> usize {
+    BATCH
+        * matmul
+            .experts
+            .map_or(1, |experts| experts.count.clamp(1, 16))
+}
+
 /// Each distinct packing of a matmul's parts with the offset of its staged input, and the size of
-/// that workspace.
+/// that workspace. With experts, it starts with 12 bytes a row in which to sort them.
 pub fn stages(matmul: &MatMul, bucket: &Bucket, tier: Tier) -> (Vec<(Packing, usize)>, usize) {
-    let (mut stages, mut bytes) = (Vec::new(), 0);
+    let rows = matmul.rows.bound(bucket).min(batch(matmul));
+    let sorting = matmul.experts.map_or(0, |_| 12 * rows);
+    let (mut stages, mut bytes) = (Vec::new(), sorting.next_multiple_of(64));
     for part in &matmul.parts {
         let packing = Packing::new(part.layout, matmul.depth, tier);
         if stages.iter().all(|&(known, _)| known != packing) {
             stages.push((packing, bytes));
-            bytes += packing.staged_bytes(matmul.rows.bound(bucket).min(BATCH));
+            bytes += packing.staged_bytes(rows);
         }
     }
     (stages, bytes)

@@ -59,11 +59,13 @@ impl CpuBackend {
                 nests.iter().map(elements).sum::<f64>() / ELEMENTS
             }
             Body::MatMul(matmul) => {
-                let inputs = matmul.rows.bound(bucket) as f64 * matmul.depth as f64;
+                let rows = matmul.rows.bound(bucket);
+                let matrices = matmul.experts.map_or(1, |experts| experts.count.min(rows));
+                let inputs = rows as f64 * matmul.depth as f64;
                 let parts = matmul.parts.iter().map(|part| {
                     let packing = Packing::new(part.layout, matmul.depth, self.tier);
                     let columns = (part.columns * part.lanes) as f64;
-                    let strips = columns / (packing.strip() * PANEL) as f64;
+                    let strips = matrices as f64 * columns / (packing.strip() * PANEL) as f64;
                     let speed = match part.layout {
                         Layout::Codes(_) => 3.0 * self.products(),
                         Layout::Float(_) => self.products(),
@@ -92,9 +94,6 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn fit(&self, kernel: &Kernel, bucket: &Bucket) -> Result<Config, Refusal> {
         let workspace_bytes = match &kernel.body {
-            Body::MatMul(matmul) if matmul.experts.is_some() => {
-                return Err(Refusal("the CPU has no expert matmul".into()));
-            }
             Body::MatMul(matmul) => panels::stages(matmul, bucket, self.tier).1,
             Body::Attention(attention) => panels::segments_bytes(attention, bucket),
             Body::Loops(_) | Body::Lookup(_) => 0,

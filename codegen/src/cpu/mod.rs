@@ -5,12 +5,14 @@
 //! |---|---|
 //! | `backend` | fits kernels and packs matrices |
 //! | `nest` | a function's loops over rows and columns |
+//! | `softmax` | the nests whose exponentials the runtime computes |
 //! | `values` | expressions, four columns at a time |
 //! | `math` | `exp`, `log`, `sin` and the 16-bit floats, from plain arithmetic |
 
 mod backend;
 mod math;
 mod nest;
+mod softmax;
 mod values;
 
 use cranelift_codegen::Context;
@@ -54,8 +56,8 @@ fn instruction_set(cpu: &Cpu) -> Result<OwnedTargetIsa, String> {
         .map_err(|error| error.to_string())
 }
 
-/// The machine code of a kernel: a function per nest, or a matmul's prologue and then an epilogue
-/// per part.
+/// The machine code of a kernel: a function per nest, a matmul's prologue and then an epilogue per
+/// part, or the scores and then the stores of a softmax.
 pub fn compile(selected: &Selected, cpu: &Cpu) -> Result<Code, String> {
     let isa = instruction_set(cpu)?;
     let mut code = MachineCode::default();

@@ -3,7 +3,7 @@
 //! unless it is the last.
 
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::{F32X4, I64};
+use cranelift_codegen::ir::types::{F32, F32X4, I64};
 use cranelift_codegen::ir::{
     AbiParam, Function, InstBuilder, MemFlagsData, Signature, UserFuncName, Value,
 };
@@ -13,6 +13,7 @@ use tensorkiln_ir::panels::TILE;
 use tensorkiln_ir::{Body, Cpu, ExprId, Kernel, Reducer, Reduction, Store};
 
 use super::math::Math;
+use super::softmax::{self, Softmax};
 use super::values::{Values, WIDTH};
 
 /// What a function does for each row.
@@ -23,14 +24,36 @@ struct Work<'k> {
     stores: &'k [Store],
     /// The lanes in an epilogue's tile.
     lanes: usize,
-    /// The value and the scale whose product a prologue writes to its tile, which is one row.
-    staged: Option<[ExprId; 2]>,
+    /// The factors whose product a prologue writes to its tile, which is one row.
+    staged: Vec<ExprId>,
+    /// A softmax's weight, which is in the tile. Its two reductions are just before it.
+    weight: Option<ExprId>,
 }
 
 /// The functions of `kernel`, in the order of its entries.
 pub fn functions(kernel: &Kernel, cpu: &Cpu, isa: &dyn TargetIsa) -> Vec<Function> {
     let mut works = Vec::new();
     match &kernel.body {
+        _ if let Some(Softmax {
+            nest,
+            score,
+            weight,
+        }) = softmax::find(kernel) =>
+        {
+            works.extend([
+                Work {
+                    columns: nest.columns,
+                    staged: vec![score],
+                    ..Work::default()
+                },
+                Work {
+                    columns: nest.columns,
+                    stores: &nest.stores,
+                    weight: Some(weight),
+                    ..Work::default()
+                },
+            ])
+        }
         Body::Loops(nests) => works.extend(nests.iter().map(|nest| Work {
             reductions: &nest.reductions,
             columns: nest.columns,
@@ -41,7 +64,7 @@ pub fn functions(kernel: &Kernel, cpu: &Cpu, isa: &dyn TargetIsa) -> Vec<Functio
             works.push(Work {
                 reductions: &matmul.prologue.reductions,
                 columns: matmul.depth,
-                staged: Some([matmul.prologue.value, matmul.prologue.scale]),
+                staged: vec![matmul.prologue.value, matmul.prologue.scale],
                 ..Work::default()
             });
             works.extend(matmul.parts.iter().map(|part| Work {
@@ -75,12 +98,22 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
         std::array::from_fn(|index| math.builder.block_params(entry)[index]);
     let mut values = Values::new(math, kernel, arguments, lengths, work.lanes);
     let stored = work.stores.iter().flat_map(|s| [s.index, s.value]);
-    let roots: Vec<ExprId> = stored.chain(work.staged.into_iter().flatten()).collect();
+    let roots: Vec<ExprId> = stored.chain(work.staged.iter().copied()).collect();
 
     repeat(&mut values, [top, bottom], 1, &[], |values, row, _| {
         values.row = row;
         for reduction in work.reductions {
             let result = reduce(values, reduction);
+            values.reduced.push(result);
+        }
+        values.tiled = work.weight;
+        for offset in [-8, -4].into_iter().filter(|_| work.weight.is_some()) {
+            let result =
+                values
+                    .math
+                    .ins()
+                    .load(F32, MemFlagsData::new().with_notrap(), tile, offset);
+            let result = values.math.ins().splat(F32X4, result);
             values.reduced.push(result);
         }
         values.hoist(&roots);
@@ -100,9 +133,11 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
             repeat(values, range, width, &[], |values, column, _| {
                 let offset = values.math.ins().isub(column, left);
                 values.enter(column, width, Some([tile, offset]));
-                if let Some([value, scale]) = work.staged {
-                    let (value, scale) = (values.vector(value), values.vector(scale));
-                    let product = values.math.ins().fmul(value, scale);
+                let factors = Vec::from_iter(work.staged.iter().map(|&id| values.vector(id)));
+                if let Some(product) = factors
+                    .into_iter()
+                    .reduce(|a, b| values.math.ins().fmul(a, b))
+                {
                     let offset = values.math.times(offset, 4);
                     let address = values.math.ins().iadd(tile, offset);
                     let flags = MemFlagsData::new().with_notrap();

@@ -1,19 +1,20 @@
 //! Pieces of a matmul in the tiles of AMX.
 //!
 //! Quantized weights give the same integers as in `codes`, and so the same bits. Tiles multiply no
-//! floats but `bf16`, so an input, and an `f16` weight, is split into the sum of two.
+//! floats but `bf16`, so an input is split into the sum of two. `f16` weights stay with vectors:
+//! splitting them too would slow a single row, whose bits must be those of any batch.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 
 use tensorkiln_ir::panels::{Fields, PANEL, Packing, TILE, UNIT};
-use tensorkiln_ir::{Coding, DType, Layout, Levels};
+use tensorkiln_ir::{Coding, Layout, Levels};
 
-use super::codes::{Record, factors, field, for_bits, minimums, quad, table};
+use super::codes::{RECORD, Record, factors, field, for_bits, minimums, quad, table};
 use super::matmul::Piece;
 use super::pieces;
 use super::stream::Stream;
-use super::vector::{Avx512 as V, LANES, Vector};
+use super::vector::{Avx512 as V, Vector, eight, opaque};
 
 /// The rows of a tile, and its size.
 const ROWS: usize = 16;
@@ -27,6 +28,13 @@ const SPLIT: usize = 4 * CHUNK + 64;
 macro_rules! load {
     ($tile:literal, $from:expr, $stride:expr) => {
         asm!(concat!("tileloadd tmm", $tile, ", [{} + {}]"), in(reg) $from, in(reg) $stride, options(nostack, readonly, preserves_flags))
+    };
+}
+
+/// The same, without pushing other data out of the first cache.
+macro_rules! load_once {
+    ($tile:literal, $from:expr, $stride:expr) => {
+        asm!(concat!("tileloaddt1 tmm", $tile, ", [{} + {}]"), in(reg) $from, in(reg) $stride, options(nostack, readonly, preserves_flags))
     };
 }
 
@@ -59,13 +67,17 @@ impl Tiles {
             }
             Levels::Table(_) => true,
         };
-        // Tiles 0 to 3 hold sums, 4 and 5 inputs, and 6 and 7 weights, with so many bytes of depth.
+
+        // Tiles 4 and 5 hold inputs, and 6 and 7 weights, with so many bytes of depth.
         let (kernel, depth): (unsafe fn(&Layout, &Piece, &mut Stream), u8) = match packing.layout {
-            Layout::Float(DType::F16) => (floats::<true>, 64),
-            Layout::Float(DType::BF16) => (floats::<false>, 64),
+            Layout::Float(_) if packing.tiled => (floats, 64),
             Layout::Codes(coding) if rows >= WORTHWHILE && signed(&coding) => match coding.block {
-                CHUNK if coding.nested() => (nested, 64),
-                UNIT if !coding.nested() => (plain, 32),
+                CHUNK if !coding.minimums => (nested::<0>, 64),
+                CHUNK if coding.group == 32 => (nested::<4>, 64),
+                CHUNK => (nested::<8>, 64),
+                UNIT if coding.nested() => return None,
+                UNIT if coding.minimums => (plain::<true>, 32),
+                UNIT => (plain::<false>, 32),
                 _ => return None,
             },
             _ => return None,
@@ -74,7 +86,12 @@ impl Tiles {
         palette[0] = 1;
         for tile in 0..8 {
             palette[16 + 2 * tile] = if matches!(tile, 4 | 5) { depth } else { 64 };
-            palette[48 + tile] = if tile >= 6 { depth / 4 } else { 16 };
+            palette[48 + tile] = match tile {
+                6 | 7 => depth / 4,
+                // Shorter tiles take less time.
+                _ if packing.tiled => rows.min(ROWS) as u8,
+                _ => ROWS as u8,
+            };
         }
         // SAFETY: the caller's promise, and the palette is valid.
         unsafe {
@@ -102,113 +119,94 @@ impl Drop for Tiles {
     }
 }
 
-/// 32 floats as two runs of `bf16`, whose sums are within 2^-17 of them.
-#[inline]
-#[target_feature(enable = "avx512f,avx512bw")]
-fn high_and_low(values: [V; 2]) -> [V; 2] {
-    let upper_halves = V::new::<[u16; 2]>(std::array::from_fn(|i| {
-        [4 * i as u16 + 1, 4 * i as u16 + 3]
-    }));
-    let high = values.map(|x| x.add_int(V::splat(0x8000)).and(V::splat(0xffff_0000_u32)));
-    let low = [0, 1].map(|i| values[i].sub(high[i]).add_int(V::splat(0x8000)));
-    [high, low].map(|[a, b]| V(_mm512_permutex2var_epi16(a.0, upper_halves.0, b.0)))
-}
-
-/// Writes the record of a chunk of `values`: the high and the low run of each 32.
+/// Writes the record of a chunk of `values`: the high and the low parts of each 32, whose sums are
+/// within 2^-17 of them.
 ///
 /// # Safety
 /// `record` has room for one, and the processor has AVX-512.
 pub unsafe fn split(values: &[f32], record: *mut u8) {
-    let units = values.as_chunks::<LANES>().0.as_chunks::<2>().0;
     // SAFETY: the caller's promise.
     V::compiled(
         #[inline(always)]
         move || unsafe {
-            for (unit, &[a, b]) in units.iter().enumerate() {
-                let [high, low] = high_and_low([V::new(a), V::new(b)]);
-                high.store(record.add(128 * unit));
-                low.store(record.add(128 * unit + 64));
+            for (index, &values) in values.as_chunks().0.iter().enumerate() {
+                let (half, to) = (
+                    V::splat(0x8000),
+                    record.add(index / 2 * 128 + index % 2 * 32),
+                );
+                let high = V::new(values).add_int(half).and(V::splat(0xffff_0000_u32));
+                for (part, at) in [(high, 0), (V::new(values).sub(high).add_int(half), 64)] {
+                    _mm256_storeu_si256(
+                        to.add(at).cast(),
+                        _mm512_cvtepi32_epi16(part.shift_right(16).0),
+                    );
+                }
             }
         },
     );
 }
 
-/// Two panels at a time, with 16 or 32 rows. The product of the two low parts is left out.
-unsafe fn floats<const F16: bool>(_: &Layout, piece: &Piece, stream: &mut Stream) {
-    let (units, pair) = (piece.depth.div_ceil(UNIT), 4 * TILE);
-    // With few rows, widening the weights is most of the work, so that is when the next ones come.
-    let early = F16 && piece.rows <= ROWS;
-    let ticks = if early {
-        2 * ROWS
+/// Each sum takes a unit's high inputs, then its low ones, however the rows are tiled.
+unsafe fn floats(_: &Layout, piece: &Piece, shared_stream: &mut Stream) {
+    /// The bytes between two rows of a tile, of weights or of sums.
+    const LINE: usize = 4 * TILE;
+    let (piece, units, mut stream) = (*piece, piece.depth.div_ceil(UNIT), *shared_stream);
+    let few = piece.rows <= ROWS;
+    // Tiles 0 to 3 are four panels of few rows, or else two panels of twice 16.
+    let (passes, next) = if few {
+        (1, 2 * PANEL)
     } else {
-        piece.rows.div_ceil(2 * ROWS)
+        (piece.panels.div_ceil(2), ROWS * TILE)
     };
-    stream.spread(piece.bytes, piece.panels.div_ceil(2) * units * ticks);
-    // SAFETY: the piece has these weights, and the records and the tile have room for whole tiles.
-    V::compiled(
-        #[inline(always)]
-        move || unsafe {
-            for half in 0..piece.panels.div_ceil(2) {
-                let weights = piece.weights.add(128 * half);
-                for line in 0..if F16 { units * ROWS } else { 0 } {
-                    for panel in 0..2 {
-                        if early {
-                            stream.tick();
-                        }
-                        let from = weights.add(line * pair + 64 * panel);
-                        let [high, low] = high_and_low([
-                            V::from_f16(field(from, 0)),
-                            V::from_f16(field(from, 32)),
-                        ]);
-                        high.store(piece.buffer.add(line * pair + 64 * panel));
-                        low.store(piece.buffer.add(line * pair + 64 * panel + 128));
-                    }
-                }
-                let weights = if F16 { piece.buffer } else { weights };
-                for rows in pieces(0..piece.rows, 2 * ROWS) {
-                    let both = rows.len() > ROWS;
-                    let top = piece.tile.add(rows.start * TILE + 2 * PANEL * half);
-                    let bottom = top.add(ROWS * TILE);
-                    load!(0, top, 4 * TILE);
-                    load!(1, top.add(PANEL), 4 * TILE);
-                    if both {
-                        load!(2, bottom, 4 * TILE);
-                        load!(3, bottom.add(PANEL), 4 * TILE);
-                    }
-                    // Loads new inputs or new weights, each just before it is needed, and multiplies.
-                    let multiply = |inputs: Option<*const u8>, weights: Option<*const u8>| {
-                        inputs.inspect(|&from| load!(4, from, SPLIT));
-                        weights.inspect(|&from| load!(6, from, pair));
-                        tiles!("tdpbf16ps tmm0, tmm4, tmm6");
-                        weights.inspect(|&from| load!(7, from.add(64), pair));
-                        tiles!("tdpbf16ps tmm1, tmm4, tmm7");
-                        if both {
-                            inputs.inspect(|&from| load!(5, from.add(ROWS * SPLIT), SPLIT));
-                            tiles!("tdpbf16ps tmm2, tmm5, tmm6", "tdpbf16ps tmm3, tmm5, tmm7");
-                        }
-                    };
-                    for unit in 0..units {
-                        if !early {
-                            stream.tick();
-                        }
-                        let inputs = piece.inputs.add(rows.start * SPLIT + 128 * unit);
-                        let weights = weights.add(unit * ROWS * pair);
-                        if F16 {
-                            multiply(Some(inputs), Some(weights.add(128)));
-                        }
-                        multiply((!F16).then_some(inputs), Some(weights));
-                        multiply(Some(inputs.add(64)), None);
-                    }
-                    store!(0, top, 4 * TILE);
-                    store!(1, top.add(PANEL), 4 * TILE);
-                    if both {
-                        store!(2, bottom, 4 * TILE);
-                        store!(3, bottom.add(PANEL), 4 * TILE);
-                    }
-                }
-            }
-        },
+    stream.spread(
+        piece.bytes,
+        passes * piece.rows.div_ceil(2 * ROWS) * units * 2,
     );
+    for (pass, row) in (0..passes).flat_map(|pass| {
+        (0..piece.rows)
+            .step_by(2 * ROWS)
+            .map(move |row| (pass, row))
+    }) {
+        // SAFETY: the piece has these weights, and the records and the tile have room for whole tiles.
+        unsafe {
+            let sums = piece.tile.add(row * TILE + 2 * PANEL * pass);
+            load!(0, sums, LINE);
+            load!(1, sums.add(PANEL), LINE);
+            load!(2, sums.add(next), LINE);
+            load!(3, sums.add(next + PANEL), LINE);
+            for unit in 0..units {
+                let inputs = piece.inputs.add(row * SPLIT + 128 * unit);
+                let weights = piece.weights.add(unit * ROWS * LINE + 128 * pass);
+                stream.tick();
+                load_once!(4, inputs, SPLIT);
+                load!(6, weights, LINE);
+                tiles!("tdpbf16ps tmm0, tmm4, tmm6");
+                load!(7, weights.add(64), LINE);
+                tiles!("tdpbf16ps tmm1, tmm4, tmm7");
+                if few {
+                    load!(5, inputs.add(64), SPLIT);
+                    tiles!("tdpbf16ps tmm0, tmm5, tmm6", "tdpbf16ps tmm1, tmm5, tmm7");
+                    stream.tick();
+                    load!(6, weights.add(128), LINE);
+                    load!(7, weights.add(192), LINE);
+                    tiles!("tdpbf16ps tmm2, tmm4, tmm6", "tdpbf16ps tmm3, tmm4, tmm7");
+                } else {
+                    load_once!(5, inputs.add(ROWS * SPLIT), SPLIT);
+                    tiles!("tdpbf16ps tmm2, tmm5, tmm6", "tdpbf16ps tmm3, tmm5, tmm7");
+                    stream.tick();
+                    load_once!(4, inputs.add(64), SPLIT);
+                    tiles!("tdpbf16ps tmm0, tmm4, tmm6", "tdpbf16ps tmm1, tmm4, tmm7");
+                    load_once!(5, inputs.add(ROWS * SPLIT + 64), SPLIT);
+                }
+                tiles!("tdpbf16ps tmm2, tmm5, tmm6", "tdpbf16ps tmm3, tmm5, tmm7");
+            }
+            store!(0, sums, LINE);
+            store!(1, sums.add(PANEL), LINE);
+            store!(2, sums.add(next), LINE);
+            store!(3, sums.add(next + PANEL), LINE);
+        }
+    }
+    *shared_stream = stream;
 }
 
 /// One panel's chunk, as tiles read it.
@@ -292,243 +290,237 @@ unsafe fn expand<const BITS: usize>(
     );
 }
 
-/// Some rows of one panel. While tiles sum one step, vectors finish the step before it.
+/// Sixteen rows of one panel. While tiles sum one step, vectors finish the step before it.
 #[derive(Clone, Copy)]
 struct Step {
     panel: *const Expanded,
     records: *const Record,
-    rows: usize,
     /// The integer sums, tile after tile.
     sums: *mut u8,
     tile: *mut f32,
+    /// Whether the step before it had other rows.
+    new_rows: bool,
 }
 
-/// Expands a piece's panels, two at a time, and calls `run` with each step of `height` rows and the
-/// one before it. The first has no step before it, and the last is only there to finish another.
+/// Expands a piece's panels, `width` at a time, and calls `run` with each step and the one before
+/// it. The first has none before it, and the last comes once more, to be finished.
 #[inline(always)]
 unsafe fn pipeline(
     coding: &Coding,
     piece: &Piece,
-    height: usize,
-    mut run: impl FnMut(Option<&Step>, &Step),
+    width: usize,
+    mut run: impl FnMut(Option<Step>, Option<Step>),
 ) {
     let expand = for_bits!(coding.bits, BITS => expand::<BITS>);
-    // SAFETY: the buffer holds two panels, and the sums of two steps.
+    // SAFETY: the buffer holds four panels, and the sums of two steps.
     unsafe {
         let expanded = piece.buffer.cast::<Expanded>();
-        let mut sums = [0, 8 * BYTES].map(|at| expanded.add(2).cast::<u8>().add(at));
-        for panels in pieces(0..piece.panels, 2) {
+        let mut sums = [0, 8 * BYTES].map(|at| expanded.add(4).cast::<u8>().add(at));
+        for panels in pieces(0..piece.panels, width) {
             for (slot, panel) in panels.clone().enumerate() {
-                expand(
-                    coding,
-                    piece.weights.add(panel * piece.stride),
-                    piece.depth,
-                    &mut *expanded.add(slot),
-                );
+                let weights = piece.weights.add(panel * piece.stride);
+                expand(coding, weights, piece.depth, &mut *expanded.add(slot));
             }
-            let (records, tile) = (piece.inputs.cast::<Record>(), piece.tile);
-            let mut before = Step {
-                panel: expanded,
-                records,
-                rows: 0,
-                sums: sums[1],
-                tile,
-            };
-            for rows in pieces(0..piece.rows, height) {
-                for (slot, panel) in panels.clone().enumerate() {
-                    let step = Step {
-                        panel: expanded.add(slot),
-                        records: records.add(rows.start),
-                        rows: rows.len(),
-                        sums: sums[0],
-                        tile: tile.add(rows.start * TILE + panel * PANEL),
-                    };
-                    run(Some(&step), &before);
-                    (before, sums) = (step, [sums[1], sums[0]]);
-                }
+            let (mut before, mut row, mut slot) = (None, 0, 0);
+            while row < piece.rows || before.is_some() {
+                let step = (row < piece.rows).then_some(Step {
+                    panel: expanded.add(slot),
+                    records: piece.inputs.wrapping_add(row * RECORD).cast(),
+                    sums: sums[0],
+                    tile: piece.tile.add(row * TILE + (panels.start + slot) * PANEL),
+                    new_rows: slot == 0,
+                });
+                run(step, before);
+                (before, sums) = (step, [sums[1], sums[0]]);
+                (row, slot) = if slot + 1 < panels.len() {
+                    (row, slot + 1)
+                } else {
+                    (row + ROWS, 0)
+                };
             }
-            run(None, &before);
         }
     }
 }
 
-/// Blocks of 256, whose scales are folded into the weights: 32 rows, times the low and high bytes.
-unsafe fn nested(layout: &Layout, piece: &Piece, stream: &mut Stream) {
+/// Blocks of 256, whose scales are folded into the weights, with so many pairs of minimums. The
+/// inputs stay in tiles 2 to 5. Tile 0 sums the low bytes of the weights, and tile 1 the high.
+unsafe fn nested<const PAIRS: usize>(layout: &Layout, piece: &Piece, shared_stream: &mut Stream) {
     let Layout::Codes(coding) = *layout else {
         return;
     };
-    let (record, pairs) = (
-        size_of::<Record>(),
-        usize::from(coding.minimums) * CHUNK / coding.group / 2,
-    );
-    stream.spread(
-        piece.bytes,
-        piece.panels * piece.rows.div_ceil(2 * ROWS) * 4,
-    );
-    // SAFETY: the steps lie inside the piece, and the records have room for whole tiles.
+    shared_stream.spread(piece.bytes, piece.panels * piece.rows.div_ceil(ROWS));
+    // SAFETY: the steps lie inside the piece, and the records and the tile have room for 16 rows.
     V::compiled(
         #[inline(always)]
         move || unsafe {
+            let (piece, mut stream) = (*piece, *shared_stream);
             pipeline(
                 &coding,
-                piece,
-                2 * ROWS,
+                &piece,
+                4,
                 #[inline(always)]
                 |step, before| {
-                    let Step {
-                        panel,
+                    stream.tick();
+                    if let Some(Step {
                         records,
-                        rows,
-                        sums,
-                        tile,
-                    } = *before;
-                    let (factors, minimums) = ((*panel).factors[0], (*panel).minimums);
-                    tiles!(
-                        "tilezero tmm0",
-                        "tilezero tmm1",
-                        "tilezero tmm2",
-                        "tilezero tmm3"
-                    );
-                    for quarter in 0..4 {
-                        if let Some(step) = step {
-                            stream.tick();
-                            let inputs = step.records.cast::<u8>().add(64 * quarter);
-                            let weights = step.panel.cast::<u8>().add(quarter * BYTES);
-                            load!(4, inputs, record);
-                            load!(6, weights, 64_usize);
-                            tiles!("tdpbsud tmm0, tmm4, tmm6");
-                            load!(7, weights.add(4 * BYTES), 64_usize);
-                            tiles!("tdpbssd tmm2, tmm4, tmm7");
-                            if step.rows > ROWS {
-                                load!(5, inputs.add(ROWS * record), record);
-                                tiles!("tdpbsud tmm1, tmm5, tmm6", "tdpbssd tmm3, tmm5, tmm7");
-                            }
-                        }
-                        for row in 8 * quarter..rows.min(8 * quarter + 8) {
-                            let (record, total) = (&*records.add(row), tile.add(row * TILE));
-                            let high = V::load(sums.add(2 * BYTES + 64 * row));
-                            let levels = V::load(sums.add(64 * row)).add_int(high.shift_left(8));
-                            let mut lows = V::splat(0);
-                            for (pair, minimums) in minimums.iter().enumerate() {
-                                if pair / 4 * 4 < pairs {
-                                    lows = V(_mm512_dpwssd_epi32(
-                                        lows.0,
-                                        minimums.0,
-                                        record.sums::<V>(pair).0,
-                                    ));
+                        new_rows: true,
+                        ..
+                    }) = step
+                    {
+                        load!(2, records, RECORD);
+                        load!(3, records.byte_add(64), RECORD);
+                        load!(4, records.byte_add(128), RECORD);
+                        load!(5, records.byte_add(192), RECORD);
+                    }
+                    let done = before.map(|before| {
+                        (before, (*before.panel).factors[0], (*before.panel).minimums)
+                    });
+                    eight(
+                        #[inline(always)]
+                        |turn| {
+                            if let Some(step) = step {
+                                let weights = step.panel.byte_add(turn * BYTES);
+                                match turn % 2 {
+                                    0 => load!(6, weights, 64_usize),
+                                    _ => load!(7, weights, 64_usize),
+                                }
+                                match turn {
+                                    0 => tiles!("tilezero tmm0", "tdpbsud tmm0, tmm2, tmm6"),
+                                    1 => tiles!("tdpbsud tmm0, tmm3, tmm7"),
+                                    2 => tiles!("tdpbsud tmm0, tmm4, tmm6"),
+                                    3 => tiles!("tdpbsud tmm0, tmm5, tmm7"),
+                                    4 => tiles!("tilezero tmm1", "tdpbssd tmm1, tmm2, tmm6"),
+                                    5 => tiles!("tdpbssd tmm1, tmm3, tmm7"),
+                                    6 => tiles!("tdpbssd tmm1, tmm4, tmm6"),
+                                    _ => tiles!("tdpbssd tmm1, tmm5, tmm7"),
+                                }
+                                // Each tile is stored two turns after its last product, when it is ready.
+                                if turn == 5 {
+                                    store!(0, step.sums, 64_usize);
                                 }
                             }
-                            record
-                                .finish(
-                                    0,
-                                    V::load(total),
-                                    factors,
-                                    levels,
-                                    (pairs > 0).then_some(lows),
-                                )
-                                .store(total);
-                        }
-                    }
-                    if let Some(step) = step {
-                        store!(0, step.sums, 64_usize);
-                        store!(2, step.sums.add(2 * BYTES), 64_usize);
-                        if step.rows > ROWS {
-                            store!(1, step.sums.add(BYTES), 64_usize);
-                            store!(3, step.sums.add(3 * BYTES), 64_usize);
-                        }
-                    }
+                            let Some((
+                                Step {
+                                    records,
+                                    sums,
+                                    tile,
+                                    ..
+                                },
+                                factors,
+                                minimums,
+                            )) = done
+                            else {
+                                return;
+                            };
+                            if turn == 1 {
+                                store!(1, sums.add(BYTES), 64_usize);
+                            }
+                            for row in (4 * turn).max(ROWS) - ROWS..(4 * turn + 4).max(ROWS) - ROWS
+                            {
+                                let (record, total) = (&*records.add(row), tile.add(row * TILE));
+                                let high = V::load(sums.add(BYTES + 64 * row));
+                                let levels =
+                                    V::load(sums.add(64 * row)).add_int(high.shift_left(8));
+                                let mut lows = V::splat(0);
+                                for (pair, &minimums) in minimums[..PAIRS].iter().enumerate() {
+                                    lows = lows.add_pairs(minimums, record.sums(pair));
+                                }
+                                let lows = (PAIRS > 0).then_some(lows);
+                                record
+                                    .finish(0, V::load(total), factors, levels, lows)
+                                    .store(total);
+                            }
+                        },
+                    );
                 },
             );
+            *shared_stream = stream;
         },
     );
 }
 
-/// Blocks of 32: 16 rows, with a tile of sums for each block.
-unsafe fn plain(layout: &Layout, piece: &Piece, stream: &mut Stream) {
+/// Blocks of 32. The sums of each go to one of tiles 0 to 3, and are stored two blocks later.
+unsafe fn plain<const MINIMUMS: bool>(layout: &Layout, piece: &Piece, shared_stream: &mut Stream) {
     let Layout::Codes(coding) = *layout else {
         return;
     };
-    let (record, blocks) = (size_of::<Record>(), piece.depth / UNIT);
-    stream.spread(
-        piece.bytes,
-        piece.panels * piece.rows.div_ceil(ROWS) * blocks,
-    );
-    // SAFETY: the steps lie inside the piece, and the records and the tile have room for whole tiles.
+    shared_stream.spread(piece.bytes, piece.panels * piece.rows.div_ceil(ROWS));
+    // SAFETY: the steps lie inside the piece, and the records and the tile have room for 16 rows.
     V::compiled(
         #[inline(always)]
         move || unsafe {
+            let (piece, mut stream) = (*piece, *shared_stream);
+            let blocks = piece.depth / UNIT;
             pipeline(
                 &coding,
-                piece,
-                ROWS,
+                &piece,
+                2,
                 #[inline(always)]
                 |step, before| {
-                    let Step {
-                        panel,
-                        records,
-                        rows,
-                        sums,
-                        tile,
-                    } = *before;
+                    stream.tick();
                     let mut totals = [V::splat(0); ROWS];
                     for (row, total) in totals.iter_mut().enumerate() {
-                        *total = V::load(tile.add(row * TILE));
+                        *total = V::load(
+                            before
+                                .map_or(piece.tile, |before| before.tile)
+                                .add(row * TILE),
+                        );
                     }
-                    for block in 0..blocks {
-                        if let Some(step) = step {
-                            stream.tick();
-                            let inputs = step.records.cast::<u8>().add(UNIT * block);
-                            let weights = step.panel.cast::<u8>().add(block * BYTES / 2);
-                            // A tile is stored a turn later, when its sums are ready.
-                            let earlier = step.sums.add(block.saturating_sub(1) * BYTES);
-                            if block % 2 == 0 {
-                                load!(4, inputs, record);
-                                load!(6, weights, 64_usize);
-                                tiles!("tilezero tmm0", "tdpbssd tmm0, tmm4, tmm6");
-                                if block > 0 {
-                                    store!(1, earlier, 64_usize);
+                    eight(
+                        #[inline(always)]
+                        |block| {
+                            if let Some(step) = step.filter(|_| block < blocks) {
+                                let inputs = step.records.byte_add(UNIT * block);
+                                let weights = step.panel.byte_add(block * BYTES / 2);
+                                if block % 2 == 0 {
+                                    load!(4, inputs, RECORD);
+                                    load!(6, weights, 64_usize);
+                                } else {
+                                    load!(5, inputs, RECORD);
+                                    load!(7, weights, 64_usize);
                                 }
-                            } else {
-                                load!(5, inputs, record);
-                                load!(7, weights, 64_usize);
-                                tiles!("tilezero tmm1", "tdpbssd tmm1, tmm5, tmm7");
-                                store!(0, earlier, 64_usize);
+                                match block % 4 {
+                                    0 => tiles!("tilezero tmm0", "tdpbssd tmm0, tmm4, tmm6"),
+                                    1 => tiles!("tilezero tmm1", "tdpbssd tmm1, tmm5, tmm7"),
+                                    2 => tiles!("tilezero tmm2", "tdpbssd tmm2, tmm4, tmm6"),
+                                    _ => tiles!("tilezero tmm3", "tdpbssd tmm3, tmm5, tmm7"),
+                                }
                             }
-                        }
-                        let (factors, sums) =
-                            ((*panel).factors[block % 8], sums.add(block * BYTES));
-                        if rows > 0 && coding.minimums {
-                            for (row, total) in totals.iter_mut().enumerate() {
-                                let (record, levels) =
-                                    (&*records.add(row), V::load(sums.add(64 * row)));
-                                *total = record.finish(
-                                    block,
-                                    *total,
-                                    factors,
-                                    levels,
-                                    Some(record.sum(block)),
+                            let earlier = (block + 6) % 8;
+                            if let Some(owner) =
+                                if block < 2 { before } else { step }.filter(|_| earlier < blocks)
+                            {
+                                let sums = owner.sums.add(earlier * BYTES);
+                                match earlier % 4 {
+                                    0 => store!(0, sums, 64_usize),
+                                    1 => store!(1, sums, 64_usize),
+                                    2 => store!(2, sums, 64_usize),
+                                    _ => store!(3, sums, 64_usize),
+                                }
+                            }
+                            if let Some(before) = before.filter(|_| block < blocks) {
+                                let (factors, sums) = (
+                                    (*before.panel).factors[block],
+                                    before.sums.add(block * BYTES),
                                 );
+                                let (records, sums) = (opaque(before.records), opaque(sums));
+                                for (row, total) in totals.iter_mut().enumerate() {
+                                    let (record, levels) =
+                                        (&*records.add(row), V::load(sums.add(64 * row)));
+                                    let lows = MINIMUMS.then_some(record.sum(block));
+                                    *total = record.finish(block, *total, factors, levels, lows);
+                                }
                             }
-                        } else if rows > 0 {
-                            for (row, total) in totals.iter_mut().enumerate() {
-                                let (record, levels) =
-                                    (&*records.add(row), V::load(sums.add(64 * row)));
-                                *total = record.finish(block, *total, factors, levels, None);
-                            }
+                        },
+                    );
+                    if let Some(before) = before {
+                        for (row, total) in totals.into_iter().enumerate() {
+                            total.store(before.tile.add(row * TILE));
                         }
-                    }
-                    match step {
-                        Some(step) if blocks % 2 == 0 => {
-                            store!(1, step.sums.add((blocks - 1) * BYTES), 64_usize)
-                        }
-                        Some(step) => store!(0, step.sums.add((blocks - 1) * BYTES), 64_usize),
-                        None => {}
-                    }
-                    for (row, total) in totals.into_iter().enumerate() {
-                        total.store(tile.add(row * TILE));
                     }
                 },
             );
+            *shared_stream = stream;
         },
     );
 }

@@ -325,7 +325,10 @@ impl<'a> Tile<'a> {
             } else {
                 0
             };
-            let mut stream = Stream::next(next_keys.cast(), 2 * ahead * kernel.keys.size, 1, 0);
+            // The two halves of the next keys, beside those of the next values.
+            let run = ahead * kernel.keys.size.max(kernel.values.size);
+            let gaps = [run, next_values.addr().wrapping_sub(next_keys.addr())];
+            let mut stream = Stream::runs(next_keys, run, gaps);
             for elements in pieces(0..kernel.keys.size.max(1), SIDE) {
                 let product = Product {
                     sums: self.scores,
@@ -345,7 +348,6 @@ impl<'a> Tile<'a> {
                 );
             }
 
-            let mut stream = Stream::next(next_values.cast(), 2 * ahead * kernel.values.size, 1, 0);
             let visible = |token| {
                 let seen = self.attention.seen(token);
                 let [from, to] =

@@ -1,12 +1,14 @@
 //! Quantized weights times 8-bit inputs. A block's sums stay in integers, which are exact, and then
 //! take the same few steps in `f32` in every kernel.
 
+use std::mem::offset_of;
+
 use tensorkiln_ir::panels::{Fields, PANEL, TILE, UNIT, planes};
 use tensorkiln_ir::{Coding, Levels};
 
 use super::matmul::Piece;
 use super::stream::Stream;
-use super::vector::{LANES, Vector};
+use super::vector::{LANES, Vector, eight, opaque};
 
 /// Adding this to a small `f32` rounds it to a whole number, which is then in the sum's low bits.
 pub const ROUNDER: f32 = (3 << 22) as f32;
@@ -21,6 +23,9 @@ pub struct Record {
     /// What the dot product of each run starts from, so that it takes no notice of the offset.
     seeds: [i32; 16],
 }
+
+/// The distance from one row's record to the next.
+pub const RECORD: usize = size_of::<Record>();
 
 /// How a tier sums the codes of a coding.
 #[derive(Clone, Copy)]
@@ -261,18 +266,8 @@ struct Blocks {
     table: Option<[u8; 16]>,
 }
 
-impl Blocks {
-    fn new(coding: Coding) -> Self {
-        Blocks {
-            coding,
-            fields: Fields::new(&coding),
-            table: table(&coding),
-        }
-    }
-}
-
-/// Multiplies a fixed number of a piece's rows by its first panel.
-type Kernel = unsafe fn(&Blocks, &Piece, &mut Stream);
+/// Multiplies a panel's weights, of some depth, by a fixed number of records, and adds to a tile.
+type Kernel = unsafe fn(&Blocks, *const u8, usize, *const u8, *mut f32, &mut Stream);
 
 /// The kernels for one coding.
 pub struct Codes {
@@ -280,7 +275,7 @@ pub struct Codes {
     /// For a single row, straight from the packed codes.
     direct: Option<Kernel>,
     /// Gives each code a byte, once for all rows.
-    expand: unsafe fn(&Blocks, &Piece),
+    expand: unsafe fn(&Blocks, *const u8, usize, *mut u8),
     expanded: Blocks,
     /// For expanded codes, by their rows, in rising order.
     kernels: [(usize, Kernel); 3],
@@ -290,7 +285,11 @@ impl Codes {
     pub fn new<V: Vector>(coding: Coding) -> Self {
         let Summing { halves, wide, .. } = Summing::new::<V>(&coding);
         let shape = (halves, coding.nested());
-        let packed = Blocks::new(coding);
+        let packed = Blocks {
+            coding,
+            fields: Fields::new(&coding),
+            table: table(&coding),
+        };
         let direct = match (coding.bits, wide) {
             _ if const { V::REGISTERS < 8 } => None,
             (4, true) if packed.table.is_some() => Some(select::<V, 1, 4, true>(shape)),
@@ -309,11 +308,15 @@ impl Codes {
         } else {
             by_rows!(true: 1, 2, 4)
         };
+        let mut expanded = packed;
+        if coding.bits < 8 {
+            expanded.fields.codes = packed.fields.codes.next_multiple_of(64);
+        }
         Codes {
             packed,
             direct,
             expand: for_bits!(coding.bits, BITS => expand::<V, BITS>),
-            expanded: Blocks::new(Coding { bits: 8, ..coding }),
+            expanded,
             kernels,
         }
     }
@@ -328,26 +331,23 @@ impl Codes {
         // SAFETY: the caller's promise. Records and the tile have room for the rows past the last.
         unsafe {
             for panel in 0..piece.panels {
-                let mut piece = Piece {
-                    weights: piece.weights.add(panel * piece.stride),
-                    tile: piece.tile.add(panel * PANEL),
-                    ..*piece
-                };
+                let mut weights = piece.weights.add(panel * piece.stride);
+                let (depth, tile) = (piece.depth, piece.tile.add(panel * PANEL));
                 if let (1, Some(direct)) = (piece.rows, self.direct) {
-                    direct(&self.packed, &piece, stream);
+                    direct(&self.packed, weights, depth, piece.inputs, tile, stream);
                     continue;
                 }
                 if self.packed.coding.bits < 8 {
-                    (self.expand)(&self.packed, &piece);
-                    piece.weights = piece.buffer;
+                    (self.expand)(&self.packed, weights, depth, piece.buffer);
+                    weights = piece.buffer;
                 }
-                while piece.rows > 0 {
-                    let mut kernels = self.kernels.iter().copied();
-                    let (rows, kernel) = kernels.find(|k| k.0 >= piece.rows).unwrap_or(tallest);
-                    kernel(&self.expanded, &piece, stream);
-                    piece.rows = piece.rows.saturating_sub(rows);
-                    piece.inputs = piece.inputs.add(rows * size_of::<Record>());
-                    piece.tile = piece.tile.add(rows * TILE);
+                let mut row = 0;
+                while row < piece.rows {
+                    let fitting = self.kernels.iter().find(|k| row + k.0 >= piece.rows);
+                    let (rows, kernel) = *fitting.unwrap_or(&tallest);
+                    let (inputs, tile) = (piece.inputs.add(row * RECORD), tile.add(row * TILE));
+                    kernel(&self.expanded, weights, depth, inputs, tile, stream);
+                    row += rows;
                 }
             }
         }
@@ -365,32 +365,62 @@ fn select<V: Vector, const ROWS: usize, const BITS: usize, const WIDE: bool>(
     }
 }
 
-/// Copies a piece's first panel to its buffer, with 8 bits for each code.
-unsafe fn expand<V: Vector, const BITS: usize>(blocks: &Blocks, piece: &Piece) {
-    let Blocks {
-        coding,
-        fields,
-        table,
-    } = *blocks;
-    let (mut from, mut to, depth) = (piece.weights, piece.buffer, piece.depth);
+/// Copies a chunk of a panel, with 8 bits for each code.
+unsafe fn expand<V: Vector, const BITS: usize>(
+    blocks: &Blocks,
+    from: *const u8,
+    depth: usize,
+    to: *mut u8,
+) {
     // SAFETY: the piece has these blocks, and the buffer is far larger than a chunk.
     V::compiled(
         #[inline(always)]
         move || unsafe {
+            let (
+                Blocks {
+                    coding,
+                    fields,
+                    table,
+                },
+                mut from,
+                mut to,
+            ) = (*blocks, from, to);
             for _ in 0..depth >> coding.block.ilog2() {
                 for at in (0..fields.codes).step_by(64) {
                     V::load(from.add(at)).store(to.add(at));
                 }
-                (from, to) = (from.add(fields.codes), to.add(fields.codes));
+                (from, to) = (
+                    from.add(fields.codes),
+                    to.add(fields.codes.next_multiple_of(64)),
+                );
                 for _ in 0..coding.block / UNIT {
-                    for index in 0..8 {
-                        quad::<V, BITS>(from, index, table).store(to.add(64 * index));
-                    }
+                    eight(
+                        #[inline(always)]
+                        |at| quad::<V, BITS>(from, at, table).store(to.add(64 * at)),
+                    );
                     (from, to) = (from.add(64 * BITS), to.add(64 * 8));
                 }
             }
         },
     );
+}
+
+/// Adds the sums of a run, times their scale, to `levels`.
+#[inline(always)]
+fn scale_sums<V: Vector, const ROWS: usize>(
+    levels: &mut [V; ROWS],
+    sums: [V; ROWS],
+    scale: V,
+    short: bool,
+) {
+    let twice = scale.and(V::splat(0xffff)).or(scale.shift_left(16));
+    for (level, sum) in levels.iter_mut().zip(sums) {
+        *level = level.add_int(if short {
+            sum.dot_pairs(twice)
+        } else {
+            sum.mul_int(scale)
+        });
+    }
 }
 
 /// A unit has `RUNS` runs. Four wide bits index a table.
@@ -403,7 +433,10 @@ unsafe fn multiply<
     const NESTED: bool,
 >(
     blocks: &Blocks,
-    piece: &Piece,
+    weights: *const u8,
+    depth: usize,
+    inputs: *const u8,
+    tile: *mut f32,
     shared_stream: &mut Stream,
 ) {
     // SAFETY: the piece has these blocks, records and rows of the tile.
@@ -412,61 +445,57 @@ unsafe fn multiply<
         move || unsafe {
             let (Blocks { coding, fields, .. }, mut stream) = (*blocks, *shared_stream);
             let table = WIDE.then_some(blocks.table.unwrap_or_default());
-            let (records, tile) = (&*piece.inputs.cast::<[Record; ROWS]>(), piece.tile);
-            let (units, short) = (
-                if NESTED { coding.block / UNIT } else { 1 },
-                V::SHORT_SUMS && !WIDE,
-            );
-            let (zero, pairs) = (V::splat(0), (fields.codes - fields.minimums) / (2 * PANEL));
+            let records = &*inputs.cast::<[Record; ROWS]>();
+            let units = if NESTED { coding.block / UNIT } else { 1 };
+            let pairs = (fields.minimums - fields.scales) / (2 * PANEL);
+            let (zero, between_halves) = (V::splat(0), if coding.group == 16 { PANEL } else { 0 });
             let mut totals = [zero; ROWS];
             for (row, total) in totals.iter_mut().enumerate() {
                 *total = V::load(tile.add(row * TILE));
             }
-            for index in 0..piece.depth >> coding.block.ilog2() {
-                let block = piece.weights.add(index * fields.end);
+            // These walk along the first record.
+            let mut quads = inputs.cast::<[i8; 4]>();
+            let mut seeds = inputs.add(offset_of!(Record, seeds)).cast::<i32>();
+            let mut unit = weights;
+            for index in 0..depth >> coding.block.ilog2() {
+                let (block, mut scales) = (unit, unit.add(fields.scales));
+                unit = unit.add(fields.codes);
                 let mut levels = [zero; ROWS];
-                for within in 0..units {
+                for _ in 0..units {
                     stream.tick();
-                    let (unit, at) = (
-                        block.add(fields.codes + 64 * BITS * within),
-                        (index * units + within) % 8,
-                    );
-                    for run in 0..RUNS {
-                        let mut sums = [zero; ROWS];
-                        for (sum, record) in sums.iter_mut().zip(records) {
-                            *sum = V::splat(record.seeds[2 * at + run]);
-                        }
-                        for index in 8 / RUNS * run..8 / RUNS * (run + 1) {
+                    (quads, seeds, unit) = (opaque(quads), opaque(seeds), opaque(unit));
+                    let mut sums = [zero; ROWS];
+                    eight(
+                        #[inline(always)]
+                        |index| {
+                            let (run, step) = (index / (8 / RUNS), index % (8 / RUNS));
                             let codes = quad::<V, BITS>(unit, index, table);
-                            for (sum, record) in sums.iter_mut().zip(records) {
-                                let inputs = V::splat(record.quads[8 * at + index]);
+                            for (row, sum) in sums.iter_mut().enumerate() {
+                                if step == 0 {
+                                    *sum = V::splat(*seeds.add(run).byte_add(row * RECORD));
+                                }
+                                let inputs = V::splat(*quads.add(index).byte_add(row * RECORD));
                                 *sum = if WIDE {
                                     sum.dot_wide(codes, inputs)
                                 } else {
                                     sum.dot(codes, inputs)
                                 };
                             }
-                        }
-                        let mut scale = V::splat(1);
-                        if NESTED {
-                            let group = if RUNS == 2 && coding.group == 16 {
-                                2 * within + run
-                            } else {
-                                within
-                            };
-                            scale = V::from_i8(field(block, fields.scales + group * PANEL));
-                        }
-                        if short {
-                            scale = scale.and(V::splat(0xffff)).or(scale.shift_left(16));
-                        }
-                        for (level, sum) in levels.iter_mut().zip(sums) {
-                            *level = level.add_int(if short {
-                                sum.dot_pairs(scale)
-                            } else {
-                                sum.mul_int(scale)
-                            });
-                        }
-                    }
+                            if step + 1 == 8 / RUNS {
+                                let mut scale = V::splat(1);
+                                if NESTED {
+                                    scale = V::from_i8(field(scales, 0));
+                                    scales = scales.add(if run + 1 == RUNS {
+                                        PANEL
+                                    } else {
+                                        between_halves
+                                    });
+                                }
+                                scale_sums(&mut levels, sums, scale, V::SHORT_SUMS && !WIDE);
+                            }
+                        },
+                    );
+                    (quads, seeds, unit) = (quads.add(8), seeds.add(2), unit.add(64 * BITS));
                 }
                 let factors = factors::<V>(block, &fields);
                 if !coding.minimums {
@@ -485,9 +514,7 @@ unsafe fn multiply<
                     };
                     for (low, record) in lows.iter_mut().zip(records) {
                         *low = match NESTED {
-                            true => {
-                                low.add_int(minimums.dot_pairs(record.sums(index * pairs + pair)))
-                            }
+                            true => low.add_pairs(minimums, record.sums(index * pairs + pair)),
                             false => record.sum(index),
                         };
                     }

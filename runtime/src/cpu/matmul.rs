@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::slice;
 
-use tensorkiln_ir::panels::{BATCH, PANEL, Packing, TILE};
+use tensorkiln_ir::panels::{self, BATCH, PANEL, Packing, TILE};
 use tensorkiln_ir::{Layout, MatMul, Part};
 
 use super::codes::{self, Codes};
@@ -18,7 +18,9 @@ const GROUP: usize = TILE / PANEL;
 /// Up to this many rows, reading the weights is the work, so they are read in order. With more, it
 /// is worth keeping a chunk of the input in the cache for `SPAN` panels.
 const FEW_ROWS: usize = 16;
-const SPAN: usize = 2 * GROUP;
+const SPAN: usize = 4 * GROUP;
+/// The rows for which the epilogue goes along a whole span, so that it reads and writes long runs.
+const BAND: usize = 4;
 /// The most of a row that the prologue computes at once.
 const STRETCH: usize = 1 << 18;
 
@@ -36,7 +38,7 @@ pub struct Piece {
     /// The first row's record.
     pub inputs: *const u8,
     pub rows: usize,
-    /// The first row's sums, which are `TILE` from the next row's. It has room for three more rows.
+    /// The first row's sums, `TILE` from the next row's. Kernels may write 31 rows past the last.
     pub tile: *mut f32,
     /// [`Scratch::buffer`].
     pub buffer: *mut u8,
@@ -45,54 +47,104 @@ pub struct Piece {
 /// # Safety
 /// That of [`Kernels::run`](super::Kernels::run), on a processor that has `V`.
 pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>) {
-    for rows in pieces(0..matmul.rows.length(frame.lengths), BATCH) {
+    for rows in pieces(0..matmul.rows.length(frame.lengths), panels::batch(matmul)) {
+        // SAFETY: the caller's promise.
+        let (order, ends) = unsafe { sort(matmul, frame, rows.clone()) };
         let batch = Batch {
             matmul,
             frame,
             rows,
+            order,
         };
-        team.share(batch.rows.len(), &|rows, scratch| {
+        let rows = batch.rows.len();
+        team.share(rows, &|rows, scratch| {
             // SAFETY: the caller's promise. Each row has its own records.
             rows.for_each(|row| unsafe { batch.stage::<V>(row, scratch) });
         });
 
-        // A task is some rows of a few panels. Rows are split only if the panels are too few.
-        let grain = |part: &Part| match batch.rows.len() {
+        // A task is a run of rows and a few panels. Rows are split only if the panels are too few.
+        let grain = |part: &Part| match rows {
             ..=FEW_ROWS => batch.packing(part).0.strip().max(part.lanes),
             _ => GROUP,
         };
-        let count = |part: &Part| (part.columns.div_ceil(PANEL) * part.lanes).div_ceil(grain(part));
-        let across: usize = matmul.parts.iter().map(count).sum();
-        let wanted = (8 * team.size()).div_ceil(across.max(1));
-        let height = batch.rows.len().div_ceil(wanted).next_multiple_of(64);
-        team.share(
-            batch.rows.len().div_ceil(height) * across,
-            &|tasks, scratch| {
-                let mut first = 0;
-                for rows in pieces(0..batch.rows.len(), height) {
-                    for (index, part) in matmul.parts.iter().enumerate() {
-                        let (grain, end) = (grain(part), first + count(part));
-                        let [from, to] =
-                            [tasks.start, tasks.end].map(|t| t.clamp(first, end) - first);
-                        let all = part.columns.div_ceil(PANEL) * part.lanes;
-                        if from < to {
-                            let panels = from * grain..all.min(to * grain);
-                            // SAFETY: the caller's promise. No two tasks share a row and a column.
-                            unsafe { batch.multiply::<V>(index, rows.clone(), panels, scratch) };
-                        }
-                        first = end;
+        let count = |part: &Part| panel_count(part).div_ceil(grain(part));
+        let across = matmul.parts.iter().map(count).sum::<usize>().max(1);
+        let height = rows
+            .div_ceil((8 * team.size()).div_ceil(across))
+            .next_multiple_of(64);
+        let end = |run: usize| {
+            ends.get(run)
+                .map_or(rows.min((run + 1) * height), |&end| end as usize)
+        };
+        let runs = if ends.is_empty() {
+            rows.div_ceil(height)
+        } else {
+            ends.len()
+        };
+        team.share(runs * across, &|tasks, scratch| {
+            for run in tasks.start / across..tasks.end.div_ceil(across) {
+                let (rows, mut first) = (run.checked_sub(1).map_or(0, end)..end(run), run * across);
+                for (index, part) in matmul.parts.iter().enumerate() {
+                    let (grain, last) = (grain(part), first + count(part));
+                    let [from, to] = [tasks.start, tasks.end].map(|t| t.clamp(first, last) - first);
+                    if from < to {
+                        let panels = from * grain..panel_count(part).min(to * grain);
+                        // SAFETY: the caller's promise. No two tasks share a row and a column.
+                        unsafe { batch.multiply::<V>(index, rows.clone(), panels, scratch) };
                     }
+                    first = last;
                 }
-            },
-        );
+            }
+        });
     }
 }
 
-/// The rows that are staged together. Its methods count rows from the first of them.
+fn panel_count(part: &Part) -> usize {
+    part.columns.div_ceil(PANEL) * part.lanes
+}
+
+/// The experts and the numbers of `rows` in order, and where each run with one expert ends. Both are
+/// in the workspace, and empty if there are no experts.
+unsafe fn sort<'w>(
+    matmul: &MatMul,
+    frame: &Frame<'w>,
+    rows: Range<usize>,
+) -> (&'w [[u32; 2]], &'w [u32]) {
+    let Some(experts) = matmul.experts else {
+        return (&[], &[]);
+    };
+    // SAFETY: the workspace starts with room for this, and each row has chosen an expert.
+    unsafe {
+        let room = slice::from_raw_parts_mut(frame.call.workspace.cast::<u32>(), 3 * rows.len());
+        let (ends, order) = room.split_at_mut(rows.len());
+        let order = order.as_chunks_mut().0;
+        for (entry, row) in order.iter_mut().zip(rows) {
+            *entry = [
+                frame.index(experts.chosen, row, experts.count) as u32,
+                row as u32,
+            ];
+        }
+        order.sort_unstable();
+        let (mut count, mut end) = (0, 0);
+        for run in order
+            .chunk_by(|a, b| a[0] == b[0])
+            .flat_map(|run| run.chunks(BATCH))
+        {
+            end += run.len() as u32;
+            ends[count] = end;
+            count += 1;
+        }
+        (order, &ends[..count])
+    }
+}
+
+/// The rows that are staged together. Its methods count rows as they are staged.
 struct Batch<'a> {
     matmul: &'a MatMul,
     frame: &'a Frame<'a>,
     rows: Range<usize>,
+    /// With experts, the expert and the kernel's number of each row.
+    order: &'a [[u32; 2]],
 }
 
 impl Batch<'_> {
@@ -102,6 +154,15 @@ impl Batch<'_> {
         stage.expect("each part has a stage")
     }
 
+    /// A row's expert, and its number in the kernel.
+    fn origin(&self, row: usize) -> [usize; 2] {
+        self.order
+            .get(row)
+            .map_or([0, self.rows.start + row], |entry| {
+                entry.map(|x| x as usize)
+            })
+    }
+
     fn record(&self, (packing, offset): &(Packing, usize), chunk: usize, row: usize) -> *mut u8 {
         let record = (chunk * self.rows.len() + row) * packing.chunk().1;
         self.frame.call.workspace.wrapping_add(offset + record)
@@ -109,7 +170,7 @@ impl Batch<'_> {
 
     /// Runs the prologue for one row, and writes its records for each packing.
     unsafe fn stage<V: Vector>(&self, row: usize, scratch: Scratch) {
-        let absolute = self.rows.start + row;
+        let [_, absolute] = self.origin(row);
         for columns in pieces(0..self.matmul.depth, STRETCH) {
             // SAFETY: the scratch memory holds a stretch, and the workspace these records.
             unsafe {
@@ -125,7 +186,7 @@ impl Batch<'_> {
                         match &packing.layout {
                             Layout::Codes(coding) => codes::quantize::<V>(coding, values, record),
                             #[cfg(target_arch = "x86_64")]
-                            _ if packing.paired => super::amx::split(values, record),
+                            _ if packing.tiled => super::amx::split(values, record),
                             _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
                         }
                     }
@@ -155,7 +216,9 @@ impl Batch<'_> {
                 return walk(&|piece, stream| tiles.multiply(piece, stream));
             }
             match packing.layout {
-                Layout::Float(dtype) => walk(&|p, stream| floats::multiply::<V>(dtype, p, stream)),
+                Layout::Float(dtype) => {
+                    walk(&|p, stream| floats::multiply::<V::Floats>(dtype, p, stream))
+                }
                 Layout::Codes(coding) => {
                     let codes = Codes::new::<V>(coding);
                     walk(&|piece, stream| codes.multiply(piece, stream));
@@ -164,6 +227,7 @@ impl Batch<'_> {
         }
     }
 
+    /// Calls `kernel` on each piece of some rows and panels, and then the epilogue.
     unsafe fn walk(
         &self,
         index: usize,
@@ -174,23 +238,26 @@ impl Batch<'_> {
     ) {
         let part = &self.matmul.parts[index];
         let stage @ (packing, _) = self.packing(part);
-        let (strip, depth, chunk) = (packing.strip(), packing.depth, packing.chunk().0);
-        let (stride, chunks) = (packing.bytes(depth), depth.div_ceil(chunk));
-        let [chunk_bytes, last_bytes] = [chunk, depth % chunk].map(|depth| packing.bytes(depth));
-        let matrix = self.frame.call.arguments[part.weights].cast_const();
-        let weights = |panel: usize| matrix.wrapping_add(panel.div_ceil(strip) * stride);
+        let (strip, depth, (chunk, record)) = (packing.strip(), packing.depth, packing.chunk());
+        let (stride, chunk_bytes) = (packing.bytes(depth), packing.bytes(chunk));
+        let (matrix, skipped) = (
+            self.frame.call.arguments[part.weights],
+            self.origin(rows.start)[0] * panel_count(part),
+        );
+        let weights = |panel: usize| {
+            let strips = (skipped + panel + strip - 1) >> strip.ilog2();
+            matrix.wrapping_add(strips * stride).cast_const()
+        };
         let few = rows.len() <= FEW_ROWS;
         let (span, pass) = if few { (GROUP, strip) } else { (SPAN, SPAN) };
-        let (start, end) = (weights(panels.start), weights(panels.end));
-        let mut stream = Stream::ahead(start, end.addr() - start.addr());
+        let floats = rows.len().next_multiple_of(if few { 4 } else { 32 }) * TILE;
+        let (start, inputs) = (weights(panels.start), self.record(stage, 0, rows.start));
+        let mut stream = Stream::range(start, weights(panels.end).addr() - start.addr());
 
-        for span in pieces(panels.clone(), span) {
-            let floats = rows.len().next_multiple_of(if few { 4 } else { 32 }) * TILE;
+        for span in pieces(panels, span) {
             let tile = |panel: usize| {
-                let panel = panel - span.start;
-                scratch
-                    .floats
-                    .wrapping_add(panel / GROUP * floats + panel % GROUP * PANEL)
+                let (group, within) = ((panel - span.start) / GROUP, (panel - span.start) % GROUP);
+                scratch.floats.wrapping_add(group * floats + within * PANEL)
             };
             // SAFETY: the scratch memory holds a span's tiles for a whole batch.
             unsafe {
@@ -199,49 +266,44 @@ impl Batch<'_> {
                     .write_bytes(0, span.len().div_ceil(GROUP) * floats)
             };
             for pass in pieces(span.clone(), pass) {
-                let first = weights(pass.start);
-                for at in 0..chunks {
-                    let bytes = if (at + 1) * chunk <= depth {
-                        chunk_bytes
-                    } else {
-                        last_bytes
-                    };
+                for (at, steps) in pieces(0..depth, chunk).enumerate() {
+                    let bytes = chunk_bytes.min(stride - at * chunk_bytes);
                     for group in pieces(pass.clone(), GROUP) {
                         let strips = if strip == 1 { group.len() } else { 1 };
-                        let start = if few { first } else { weights(group.start) };
                         let piece = Piece {
-                            weights: start.wrapping_add(at * chunk_bytes),
+                            weights: weights(group.start).wrapping_add(at * chunk_bytes),
                             stride,
                             bytes: strips * bytes,
                             panels: group.len(),
-                            depth: chunk.min(depth - at * chunk),
-                            inputs: self.record(stage, at, rows.start),
+                            depth: steps.len(),
+                            inputs: inputs.wrapping_add(at * self.rows.len() * record),
                             rows: rows.len(),
                             tile: tile(group.start),
                             buffer: scratch.buffer,
                         };
-                        if few {
-                            stream.reach(piece.weights);
-                        } else {
-                            let next = match at + 1 < chunks {
-                                true => piece.weights.wrapping_add(chunk_bytes),
-                                false => weights(group.start + SPAN),
-                            };
-                            stream = Stream::next(next, chunk_bytes, strips, stride);
+                        let next = match steps.end < depth {
+                            true => piece.weights.wrapping_add(chunk_bytes),
+                            false => weights(group.start + SPAN),
+                        };
+                        match strips {
+                            _ if few => stream.reach(piece.weights),
+                            1 => stream = Stream::range(next, chunk_bytes),
+                            _ => stream = Stream::runs(next, chunk_bytes, [stride, 2 * stride]),
                         }
                         kernel(&piece, &mut stream);
                     }
                 }
             }
-            for group in pieces(span.clone(), GROUP) {
-                let [left, right] = [group.start, group.end].map(|p| p / part.lanes * PANEL);
-                let rows = self.rows.start + rows.start..self.rows.start + rows.end;
-                let columns = left..right.min(part.columns);
-                // SAFETY: the tile holds these rows and columns of the part.
-                unsafe {
-                    self.frame
-                        .invoke(1 + index, tile(group.start), rows, columns)
-                };
+            // The rows of an expert are not neighbours in the kernel.
+            for band in pieces(rows.clone(), if self.order.is_empty() { BAND } else { 1 }) {
+                let [_, top] = self.origin(band.start);
+                for group in pieces(span.clone(), GROUP) {
+                    let [left, right] = [group.start, group.end].map(|p| p / part.lanes * PANEL);
+                    let tile = tile(group.start).wrapping_add((band.start - rows.start) * TILE);
+                    let (rows, columns) = (top..top + band.len(), left..right.min(part.columns));
+                    // SAFETY: the tile holds these rows and columns of the part.
+                    unsafe { self.frame.invoke(1 + index, tile, rows, columns) };
+                }
             }
         }
     }

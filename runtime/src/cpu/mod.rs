@@ -10,6 +10,7 @@
 //! | `stream` | prefetching |
 //! | `matmul` | stages the input, and cuts a product into pieces |
 //! | `codes`, `floats`, `amx` | one piece: of quantized weights, of floats, of either in tiles |
+//! | `softmax` | the exponentials of a softmax, between its generated functions |
 //! | `attention` | attention over a paged cache |
 #![allow(unsafe_code, reason = "generated code and vector intrinsics")]
 
@@ -20,6 +21,7 @@ mod codes;
 mod features;
 mod floats;
 mod matmul;
+mod softmax;
 mod stream;
 mod threads;
 mod vector;
@@ -76,6 +78,8 @@ struct Loaded {
     /// Where in the workspace a matmul stages its input for each packing.
     stages: Vec<(Packing, usize)>,
     has_workspace: bool,
+    /// See [`softmax::plain_arguments`].
+    plain: [Option<usize>; 2],
 }
 
 /// All that the threads know of one call.
@@ -186,6 +190,7 @@ impl Kernels {
                 entries: offsets.into_iter().map(entry).collect(),
                 stages,
                 has_workspace: config.workspace_bytes > 0,
+                plain: softmax::plain_arguments(kernel),
             })
         };
         let kernels = kernels.iter().zip(offsets);
@@ -246,6 +251,9 @@ unsafe fn run<V: Vector>(frame: &Frame<'_>, team: &mut Team<'_>) {
     // SAFETY: the caller's promise.
     unsafe {
         match &frame.kernel.body {
+            Body::Loops(nests) if frame.kernel.entries.len() > nests.len() => {
+                softmax::run::<V::Floats>(&nests[0], frame, team)
+            }
             Body::Loops(nests) => {
                 for (entry, nest) in nests.iter().enumerate() {
                     run_nest(entry, nest, frame, team);
@@ -253,7 +261,7 @@ unsafe fn run<V: Vector>(frame: &Frame<'_>, team: &mut Team<'_>) {
             }
             Body::MatMul(matmul) => matmul::run::<V>(matmul, frame, team),
             Body::Lookup(lookup) => look_up(lookup, frame, team),
-            Body::Attention(attention) => attention::run::<V>(attention, frame, team),
+            Body::Attention(attention) => attention::run::<V::Floats>(attention, frame, team),
         }
     }
 }

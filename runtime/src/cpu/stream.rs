@@ -7,14 +7,14 @@ const PAGE: usize = 4096;
 const WAYS: usize = 4;
 
 /// Memory that is about to be read. Its addresses are only ever hints.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Stream {
-    /// The next line of the first run, and where that run ends.
+    /// The next line of the first run, and where that run stops.
     next: usize,
     stop: usize,
-    /// The distance between runs.
-    gap: usize,
-    /// Nothing from here on is fetched.
+    /// The distance to the second run, and to the third.
+    gaps: [usize; 2],
+    /// Further runs follow the last one, up to here.
     end: usize,
     /// How many bytes are overdue, and how many more fall due at each tick.
     due: isize,
@@ -22,35 +22,50 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// What is read once the present work is done: up to four `runs` of so many `bytes`.
+    /// Four runs of so many `bytes`, which are read once the present work is done.
     #[inline]
-    pub fn next(start: *const u8, bytes: usize, runs: usize, stride: usize) -> Self {
+    pub fn runs<T>(start: *const T, bytes: usize, gaps: [usize; 2]) -> Self {
         Stream {
             next: start.addr(),
-            stop: usize::MAX,
-            gap: if runs == 1 { bytes / WAYS } else { stride },
-            end: start.addr() + (runs - 1) * stride + bytes,
-            ..Stream::default()
+            stop: start.addr() + bytes,
+            gaps,
+            end: 0,
+            due: 0,
+            pace: 0,
         }
     }
 
-    /// Memory that is read from now on, in order. The stream stays four pages ahead.
-    pub fn ahead(start: *const u8, bytes: usize) -> Self {
-        let next = start.addr() / PAGE * PAGE;
-        Stream {
-            next,
-            stop: next + PAGE,
-            gap: PAGE,
-            end: start.addr() + bytes,
-            ..Stream::default()
+    /// One range of memory. A reader that is already within it calls [`reach`](Self::reach).
+    #[inline]
+    pub fn range(start: *const u8, bytes: usize) -> Self {
+        let mut stream = Stream::runs(start, 0, [0; 2]);
+        stream.end = start.addr() + bytes;
+        stream.turn();
+        stream
+    }
+
+    /// Moves on to the next four runs.
+    #[inline(always)]
+    fn turn(&mut self) {
+        self.next = self
+            .stop
+            .wrapping_add(self.gaps[0])
+            .wrapping_add(self.gaps[1]);
+        let left = self.end.saturating_sub(self.next);
+        let run = (left.div_ceil(WAYS * LINE) * LINE).min(PAGE);
+        (self.stop, self.gaps) = (self.next.wrapping_add(run), [run, 2 * run]);
+        if left == 0 {
+            self.due = isize::MIN;
         }
     }
 
-    /// Notes that the reader of a stream that stays ahead is at `address`.
+    /// Stays four pages ahead of a reader at `address`.
     #[inline]
     pub fn reach(&mut self, address: *const u8) {
-        let fetched = self.stop - PAGE + WAYS * (PAGE - (self.stop - self.next));
-        self.due = (address.addr() + WAYS * PAGE) as isize - fetched as isize;
+        if self.next < self.end {
+            let fetched = self.next + (WAYS - 1) * (self.next + self.gaps[0] - self.stop);
+            self.due = (address.addr() + WAYS * PAGE) as isize - fetched as isize;
+        }
     }
 
     /// Spreads the next `bytes` over so many `ticks`.
@@ -64,21 +79,22 @@ impl Stream {
     pub fn tick(&mut self) {
         self.due += self.pace;
         while self.due > 0 {
-            for way in 0..WAYS {
-                prefetch((self.next + way * self.gap).min(self.end - 1));
+            for first in [self.next, self.next.wrapping_add(self.gaps[1])] {
+                prefetch(first);
+                prefetch(first.wrapping_add(self.gaps[0]));
             }
             self.due -= (WAYS * LINE) as isize;
             self.next += LINE;
-            if self.next == self.stop {
-                self.next += (WAYS - 1) * PAGE;
-                self.stop += WAYS * PAGE;
+            if self.next >= self.stop {
+                std::hint::cold_path();
+                self.turn();
             }
         }
     }
 }
 
 #[inline(always)]
-fn prefetch(_address: usize) {
+pub fn prefetch(_address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults.
     unsafe {

@@ -49,6 +49,12 @@ fn dot_short(sums: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
     pinned(_mm256_add_epi16(sums, _mm256_maddubs_epi16(codes, inputs)))
 }
 
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn dot_fused(sum: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+    pinned(_mm256_dpbusd_avx_epi32(sum, codes, inputs))
+}
+
 /// With the signs moved to the inputs, no pair of products can saturate.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -70,6 +76,7 @@ fn halves(bytes: [u8; LANES]) -> [[u64; 2]; 2] {
 
 // SAFETY: it is 64 bytes of plain data.
 unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
+    type Floats = Avx2<false>;
     const REGISTERS: usize = 8;
     const SHORT_SUMS: bool = !VNNI;
 
@@ -130,7 +137,7 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
         sum_int(self) -> i32 = fold!(self, _mm_add_epi32);
         look_up(self, table: [u8; 16]) -> Self = both!(_mm256_shuffle_epi8([[table; 2]; 2], self.0));
         dot(self, codes: Self, inputs: Self) -> Self = if VNNI {
-            both!(_mm256_dpbusd_avx_epi32(self.0, codes.0, inputs.0))
+            both!(dot_fused(self.0, codes.0, inputs.0))
         } else {
             both!(dot_short(self.0, codes.0, inputs.0))
         };

@@ -1,5 +1,6 @@
 //! A vector as one register of AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -17,6 +18,26 @@ macro_rules! binary {
     };
 }
 
+/// Keeps the products in the order of the source, where independent sums take turns.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pinned(mut sum: __m512i) -> __m512i {
+    // SAFETY: no instruction runs.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
+/// The optimiser would split the intrinsic in two, to shorten a latency that does not matter here.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn add_pairs(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: it only computes.
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 impl Avx512 {
     #[inline(always)]
     fn floats(self) -> __m512 {
@@ -27,6 +48,7 @@ impl Avx512 {
 
 // SAFETY: it is 64 bytes of plain data.
 unsafe impl Vector for Avx512 {
+    type Floats = Self;
     const REGISTERS: usize = 32;
 
     #[inline(always)]
@@ -77,6 +99,7 @@ unsafe impl Vector for Avx512 {
         sum_int(self) -> i32 = _mm512_reduce_add_epi32(self.0);
         look_up(self, table: [u8; 16]) -> Self =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), self.0);
-        dot(self, codes: Self, inputs: Self) -> Self = _mm512_dpbusd_epi32(self.0, codes.0, inputs.0);
+        dot(self, codes: Self, inputs: Self) -> Self = pinned(_mm512_dpbusd_epi32(self.0, codes.0, inputs.0));
+        add_pairs(self, a: Self, b: Self) -> Self = add_pairs(self.0, a.0, b.0);
     }
 }

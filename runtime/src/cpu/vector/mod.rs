@@ -18,6 +18,7 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 
+use std::arch::asm;
 use std::array::from_fn;
 use std::mem::transmute_copy;
 
@@ -52,6 +53,8 @@ macro_rules! lanewise {
 /// An implementation is 64 bytes of plain data. Its methods run only on a processor that has its
 /// instructions, which `Kernels::load` checks.
 pub unsafe trait Vector: Copy + 'static {
+    /// The same vector without what only integers need, so that kernels of floats exist once.
+    type Floats: Vector;
     /// How many vectors the registers hold.
     const REGISTERS: usize;
     /// Whether [`dot`](Self::dot) keeps two wrapping `i16` sums in a lane, one for each pair of
@@ -172,6 +175,12 @@ pub unsafe trait Vector: Copy + 'static {
         self.mul(factor).add(term)
     }
 
+    /// Adds the products of two `i16`.
+    #[inline(always)]
+    fn add_pairs(self, a: Self, b: Self) -> Self {
+        self.add_int(a.dot_pairs(b))
+    }
+
     /// The largest float.
     #[inline(always)]
     fn largest(self) -> f32 {
@@ -219,6 +228,23 @@ pub unsafe trait Vector: Copy + 'static {
     }
 }
 
+/// Hides where `address` came from. The optimiser would add an index to it in every access, which
+/// costs an x86 processor a slot each time.
+#[inline(always)]
+pub fn opaque<T>(address: *const T) -> *const T {
+    let mut bits = address.expose_provenance();
+    // SAFETY: no instruction runs.
+    unsafe { asm!("/* {0} */", inout(reg) bits, options(pure, nomem, nostack, preserves_flags)) };
+    std::ptr::with_exposed_provenance(bits)
+}
+
+/// Calls `step` with 0 to 7, as constants. The optimiser would not unroll so long a loop.
+#[inline(always)]
+pub fn eight(mut step: impl FnMut(usize)) {
+    macro_rules! steps { ($($index:literal)*) => { $(step($index);)* }; }
+    steps!(0 1 2 3 4 5 6 7);
+}
+
 /// Plain arrays, which the compiler vectorises as it can.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -226,5 +252,6 @@ pub struct Portable([u32; LANES]);
 
 // SAFETY: it is 64 bytes of plain data, and needs no instructions.
 unsafe impl Vector for Portable {
+    type Floats = Self;
     const REGISTERS: usize = 4;
 }
