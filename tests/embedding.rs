@@ -12,7 +12,9 @@ use tensorkiln::ir::{Builder, DType, Device, Graph, Target, Type};
 use tensorkiln::runtime::artifact::Error as FileError;
 use tensorkiln::runtime::vulkan::Kind;
 use tensorkiln::runtime::{self, cpu::Threads};
-use tensorkiln::{Artifact, Choice, Compiler, Context, Executable, Options, Stage, target};
+use tensorkiln::{
+    Artifact, Choice, Compiler, Context, Executable, Loader, Options, Source, Stage, engine, target,
+};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -296,4 +298,40 @@ fn layers_fold_and_a_small_change_gives_a_small_diff() {
     );
     assert_eq!(dispatches[9].reads, ["layer.9.w"]);
     assert_eq!(dispatches[9].selected.device, Device::Vulkan(0));
+}
+
+/// The file is never made again: every release must open it. It holds a one-layer Llama with random
+/// weights, for which transformers gave these tokens and logits.
+#[test]
+fn a_version_1_file_runs_through_its_stable_part() {
+    let source = Source::open(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/data/version-1.kiln"
+    ))
+    .unwrap();
+    let tokenizer = engine::Tokenizer::new(source.text().unwrap().unwrap()).unwrap();
+    let prompt = engine::Chat::user("A kiln fires clay.")
+        .request(&tokenizer)
+        .unwrap()
+        .prompt;
+    assert_eq!(
+        prompt,
+        [0, 86, 84, 70, 83, 27, 222, 34, 271, 270, 269, 15, 200]
+    );
+
+    // With a target, even the build that wrote the file leaves its programs aside.
+    let loader = Loader {
+        target: Some(target("cpu").unwrap()),
+        ..Loader::default()
+    };
+    let executable = loader.load(&source, &source.limits().unwrap(), &Options::default());
+    let mut last = Vec::new();
+    let mut context = executable.unwrap().context().unwrap();
+    engine::logits(&mut context, &prompt, 1, |row| last = row.to_vec()).unwrap();
+    let expected = [1.40577, -2.03539, 0.37773, 1.6525, -0.08021, -1.32857];
+    let close = last
+        .iter()
+        .zip(expected)
+        .all(|(found, exact)| (found - exact).abs() < 0.01);
+    assert!(close && last.len() == 272, "{:?}", &last[..6]);
 }
