@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -38,6 +39,21 @@ def rope(kind, **settings):
 
 GEMMA = dict(head_dim=32, query_pre_attn_scalar=32, sliding_window=16)
 EXPERTS = dict(moe_intermediate_size=64, num_experts=6, num_experts_per_tok=3)
+DEEPSEEK = dict(
+    num_key_value_heads=4,
+    kv_lora_rank=64,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=16,
+    v_head_dim=64,
+    first_k_dense_replace=1,
+    moe_intermediate_size=64,
+    n_routed_experts=9,
+    num_experts_per_tok=3,
+    n_group=3,
+    topk_group=2,
+    routed_scaling_factor=1.5,
+    rope_parameters=rope("yarn", mscale=0.7, mscale_all_dim=0.7),
+)
 ARCHITECTURES = {
     "llama": dict(head_dim=32, attention_bias=True, mlp_bias=True, rope_parameters=rope("llama3")),
     "ministral3": dict(
@@ -57,6 +73,7 @@ ARCHITECTURES = {
         },
     ),
     "gpt2": dict(),
+    "deepseek_v3": DEEPSEEK | dict(q_lora_rank=48),
     "mixtral": dict(intermediate_size=128, num_local_experts=4),
     "qwen3_moe": EXPERTS | dict(norm_topk_prob=True),
 }
@@ -64,15 +81,20 @@ ARCHITECTURES = {
 
 def decisive_tokens(model):
     """Tokens for which no router is near a tie, where rounding could pick another expert."""
-    k = getattr(model.config, "num_experts_per_tok", None)
+    topk, margins = torch.topk, []
+
+    def watched(values, k, *arguments, **options):
+        ranked = values.sort(descending=True).values
+        margins.append((ranked[..., k - 1] - ranked[..., k]).min())
+        return topk(values, k, *arguments, **options)
+
     for seed in itertools.count():
         # More than a page of the cache, and several sliding windows.
         tokens = np.random.default_rng(seed).integers(131, size=80)
-        if not k:
-            return tokens
-        routers = model(torch.tensor(tokens)[None], output_router_logits=True).router_logits
-        ranked = torch.cat(routers).sort(descending=True).values
-        if (ranked[:, k - 1] - ranked[:, k]).min() > 0.01:
+        margins.clear()
+        with mock.patch("torch.topk", watched):
+            reference_logits(model, tokens)
+        if all(margin > 0.001 for margin in margins):
             return tokens
 
 
@@ -122,6 +144,8 @@ VARIANTS = {
     "qwen2 window": ("qwen2", dict(use_sliding_window=True, sliding_window=9, max_window_layers=1)),
     "gemma3 scale": ("gemma3_text", GEMMA | dict(query_pre_attn_scalar=8, num_hidden_layers=6)),
     "raw shares": ("qwen3_moe", EXPERTS | dict(mlp_only_layers=[0])),
+    "deepseek lite": ("deepseek_v2", DEEPSEEK | dict(q_lora_rank=None)),
+    "deepseek groups": ("deepseek_v2", DEEPSEEK | dict(topk_method="group_limited_greedy")),
     "yarn gain": ("llama", dict(rope_parameters=rope("yarn", attention_factor=1.5))),
     "yarn untruncated": ("llama", dict(rope_parameters=rope("yarn", truncate=False))),
     "longrope short": (

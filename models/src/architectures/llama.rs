@@ -27,11 +27,7 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
             .cache
             .attend(w, [rope.turn(q), rope.turn(k), v], heads.attention);
         x = step.narrow(w, x + w.linear("attn_output", attended));
-        let h = w.rms_norm("ffn_norm", x, epsilon);
-        x = x + match w.has("ffn_gate_inp") {
-            true => experts::mixture(w, h)?,
-            false => w.gated(h, Tensor::silu),
-        };
+        x = x + experts::feed_forward(w, w.rms_norm("ffn_norm", x, epsilon))?;
     }
     Ok(w.rms_norm("output_norm", x, epsilon))
 }

@@ -1,6 +1,7 @@
 //! The architectures: a file for each family, and a row here for each name.
 
 mod bert;
+mod deepseek;
 mod gemma;
 mod gpt2;
 mod llama;
@@ -55,6 +56,7 @@ const fn row(
 }
 
 const LLAMA: Body = Body::Decoder(llama::layers);
+const DEEPSEEK: Body = Body::Decoder(deepseek::layers);
 const GEMMA: Body = Body::Decoder(gemma::layers);
 
 #[rustfmt::skip]
@@ -67,6 +69,7 @@ const ARCHITECTURES: &[Architecture] = &[
     row("phi3", &["phi3"], llama::import, LLAMA),
     row("gemma2", &["gemma2"], gemma::import, GEMMA),
     row("gemma3", &["gemma3_text"], gemma::import, GEMMA),
+    row("deepseek2", &["deepseek_v2", "deepseek_v3"], deepseek::import, DEEPSEEK),
     row("gpt2", &["gpt2"], gpt2::import, Body::Decoder(gpt2::layers)),
     row("bert", &["bert"], bert::import, Body::Encoder(bert::layers)),
     row("vit", &["vit"], vit::import, Body::Classifier(vit::logits)),

@@ -90,7 +90,7 @@ fn frequencies(base: f64, size: usize) -> Result<Vec<f64>> {
 }
 
 /// YaRN's gain for queries and keys.
-fn yarn_gain(factor: f64, strength: f64) -> f64 {
+pub(crate) fn yarn_gain(factor: f64, strength: f64) -> f64 {
     1.0 + 0.1 * strength * factor.max(1.0).ln()
 }
 
@@ -115,8 +115,12 @@ fn yarn(
         let slowed = ((pair as f64 - first) / (last - first).max(0.001)).clamp(0.0, 1.0);
         *frequency *= 1.0 - slowed + slowed / factor;
     }
-    let damping = yarn_gain(factor, setting("log_multiplier")?.unwrap_or(0.0));
-    Ok(setting("attn_factor")?.unwrap_or(yarn_gain(factor, 1.0) / damping))
+    let gain = match setting("log_multiplier")? {
+        // DeepSeek puts its gain into the scale of the scores.
+        Some(_) if w.architecture == "deepseek2" => 1.0,
+        damping => yarn_gain(factor, 1.0) / yarn_gain(factor, damping.unwrap_or(0.0)),
+    };
+    Ok(setting("attn_factor")?.unwrap_or(gain))
 }
 
 /// Restates RoPE for heads of `size`, from either spelling of `config.json`. Returns how many

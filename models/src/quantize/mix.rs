@@ -82,9 +82,10 @@ impl Mix {
         let mut types = Vec::new();
         for (name, stored) in tensors {
             let (layer, role) = match name.split('.').collect::<Vec<_>>()[..] {
-                ["blk", layer, role, "weight"] if role != "ffn_gate_inp" => {
-                    (layer.parse().unwrap_or(0), role.trim_end_matches("_exps"))
-                }
+                ["blk", layer, role, "weight"] if role != "ffn_gate_inp" => (
+                    layer.parse().unwrap_or(0),
+                    role.trim_end_matches("_exps").trim_end_matches("_shexp"),
+                ),
                 ["token_embd", "weight"] if tied => (0, "output"),
                 [role @ ("token_embd" | "output"), "weight"] => (0, role),
                 _ => (0, ""),
