@@ -53,12 +53,9 @@ fn streaming(product: &Product<'_>) -> Vec<Tile> {
     let splits =
         (1..=depth.min(32)).filter(|&split| split.is_power_of_two() || depth.is_multiple_of(split));
     let mut tiles = Vec::new();
-    for (threads, waves, split, staged) in iproduct!(
-        [1024, 768, 512, 256, 128],
-        [1, 4, 32],
-        splits,
-        [false, true]
-    ) {
+    for (threads, waves, split, staged) in
+        iproduct!([1024, 512, 256, 128], [1, 4, 32], splits, [false, true])
+    {
         let groups = units * waves * (RESIDENT_THREADS / threads);
         let with = |bands: usize| Tile {
             threads,
@@ -82,8 +79,7 @@ fn streaming(product: &Product<'_>) -> Vec<Tile> {
         let span = depth.div_ceil(tile.split);
         let rounds = span / unroll(product, tile);
         let preparing = rows * (32 * depth).div_ceil(tile.threads);
-        let per_group =
-            items * (2 * span + 2 * rounds + 1) + if tile.staged { 0 } else { preparing };
+        let per_group = items * (2 * span + rounds + 1) + if tile.staged { 0 } else { preparing };
         waves * (per_group + 4) + if tile.staged { 16 } else { 0 }
     });
     tiles
@@ -161,11 +157,7 @@ pub(crate) fn build<'j>(
     let mut shader = product
         .multiplier("dot.glsl", tile)
         .numbers(&numbers)
-        .numbers(&[
-            ("GROUP_ROWS", tile.rows),
-            ("GROUP_BANDS", tile.columns / 8),
-            ("REUSE", tile.reuse),
-        ])
+        .define("REUSE", tile.reuse)
         .define("UNROLL", unroll(product, tile))
         .shared(
             "float",

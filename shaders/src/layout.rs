@@ -93,7 +93,11 @@ impl Bands {
         let blocks = self
             .coding()
             .map_or(0, |coding| 8 * self.tiles * TILE_DEPTH / coding.block);
-        let gains = if self.is_brain() { 8 * size_of::<f32>() } else { 0 };
+        let gains = if self.is_brain() {
+            8 * size_of::<f32>()
+        } else {
+            0
+        };
         (self.factors_at() + blocks * self.factor_bytes() + gains).next_multiple_of(32)
     }
 
@@ -109,7 +113,12 @@ impl Bands {
         let bits = self.bits();
         if self.is_brain() {
             let exponent = |&value: &[u8; 2]| u32::from(u16::from_le_bytes(value) >> 7 & 0xff);
-            let largest = weights.as_chunks().0.iter().map(exponent).fold(64, u32::max);
+            let largest = weights
+                .as_chunks()
+                .0
+                .iter()
+                .map(exponent)
+                .fold(64, u32::max);
             let gain = f32::from_bits((2 * 127 + 14 - largest) << 23);
             band[self.factors_at() + 4 * row..][..4].copy_from_slice(&gain.to_le_bytes());
         }
@@ -219,9 +228,7 @@ pub(crate) fn describe<'j>(mut shader: Shader<'j>, parts: &[(usize, Bands)]) -> 
         ("BANDS", &|bands| bands.count),
         ("BAND_BYTES", &Bands::band_bytes),
         ("BITS", &Bands::bits),
-        ("BRAIN", &|bands| {
-            bands.is_brain().into()
-        }),
+        ("BRAIN", &|bands| bands.is_brain().into()),
         ("SCALES_AT", &Bands::scales_at),
         ("SCALE_BYTES", &Bands::scale_bytes),
         ("FACTORS_AT", &Bands::factors_at),

@@ -201,6 +201,16 @@ impl<'j> Product<'j> {
         )
         .numbers(&[("SPLIT", tile.split), ("ROW_GROUPS", self.row_groups(tile))])
         .part_groups(&self.groups_across(tile.columns))
+        .numbers(&[("GROUP_ROWS", tile.rows), ("GROUP_WIDTH", tile.columns)])
+        .table(
+            "LAYOUT",
+            parts.iter().map(|part| {
+                parts
+                    .iter()
+                    .take_while(|other| other.layout != part.layout)
+                    .count()
+            }),
+        )
         .table("COLUMNS", parts.iter().map(|part| part.columns))
         .table("LANES", parts.iter().map(|part| part.lanes))
     }

@@ -84,8 +84,8 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
         };
         let sums = high * wide * m * n / subgroup;
         let registers = sums
-            + 8 * high.min(4)
-            + 24
+            + 4 * high
+            + 32
             + if fragments {
                 2 * wide * product.strip_words()
             } else {
@@ -93,7 +93,7 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
             };
         let sensible = rows
             < 2 * product.sharing().max(m) + usize::from(product.matmul.experts.is_some())
-            && (4..=16).contains(&subgroups)
+            && (if rows < 64 { 4 } else { 8 }..=16).contains(&subgroups)
             && (down == 1 || high >= 4);
         let sliced = split
             <= if fragments {
@@ -103,7 +103,10 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
             };
         // Drivers that emulate matrices take very long over many.
         let many = !fragments && high * wide > m * n / 16;
-        if !sensible || !sliced || many || registers > 250.min(2048 / subgroups)
+        if !sensible
+            || !sliced
+            || many
+            || registers > 256.min(2048 / subgroups)
             || (staged && !(fragments && across > 1))
         {
             continue;
@@ -142,6 +145,10 @@ pub(crate) fn build<'j>(
     require(
         fragments || (TILE_DEPTH / k).is_multiple_of(tile.split),
         "the slices are uneven",
+    )?;
+    require(
+        tile.threads.is_multiple_of(down * m),
+        "the rows do not share the threads evenly",
     )?;
     let operands = tile.split * tile.rows / m;
     let chunk = if tile.staged {
@@ -185,6 +192,15 @@ pub(crate) fn build<'j>(
             ("WIDE", wide),
             ("AHEAD", (8 / tile.reuse).max(1)),
         ])
+        .define(
+            "WHOLE_BANDS",
+            u8::from(
+                product
+                    .bands
+                    .iter()
+                    .all(|bands| bands.count.is_multiple_of(wide)),
+            ),
+        )
         .table("BY_ROWS", product.matmul.parts.iter().map(by_rows))
         .shared("uvec4", "pool", loaded.max(summed));
     let slots = product.slots(tile);

@@ -29,6 +29,7 @@ const TEMPLATES: &[(&str, &str)] = templates![
     "matrix_fragments",
     "matrix_shared",
     "matrix_stage",
+    "product",
     "routes",
     "weights",
 ];

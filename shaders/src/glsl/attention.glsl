@@ -86,6 +86,8 @@ void attend(Run run, uint first) {
 
 void main() {
     if (GROUP >= ROW_GROUPS * SPLIT * KV_HEADS || FIRST_ROW >= ROW_COUNT) return;
+    uint shares = shares_for(THREADS);
+    if (SHARE >= shares) return;
     for (uint at = THREAD; at < GROUP_ROWS * 8 * KEY_OCTETS; at += THREADS) {
         uint element = at % (8 * KEY_OCTETS), start = row_index(at / (8 * KEY_OCTETS)) * KEY_SIZE;
         queries[at / 4][at % 4] = element < KEY_SIZE ? Floats(arguments[0]).at[start + element] * (SCALE * LOG2_E) : 0.0;
@@ -96,15 +98,12 @@ void main() {
         weight[row] = 0.0;
         [[unroll]] for (uint next = 0; next < ELEMENTS; next++) sums[next][row] = 0.0;
     }
-    uint shares = 1;
     for (uint token = token_of(0); token <= token_of(GROUP_ROWS);) {
         Run run = run_from(token);
         uvec2 blocks = uvec2(run.any) / THREADS;
-        shares = clamp(blocks.y - blocks.x + 1, shares, SPLIT);
-        for (uint block = blocks.x + SHARE; block <= blocks.y; block += SPLIT) attend(run, block * THREADS);
+        for (uint block = blocks.x + SHARE; block <= blocks.y; block += shares) attend(run, block * THREADS);
         token = run.end;
     }
-    if (SHARE >= shares) return;
     [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
         float total = across(THREADS, false, weight[row]);
         if (THREAD == 0) totals[row] = vec2(top[row], total);

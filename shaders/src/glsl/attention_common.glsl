@@ -14,6 +14,7 @@ VIEW(Counters, uint, 4, coherent);
 #define FIRST_ROW ((ROW_GROUPS - 1 - GROUP / (SPLIT * KV_HEADS)) * GROUP_ROWS)
 #define ROW_COUNT (TOKENS * QUERY_HEADS)
 
+const bool ONE_TOKEN = QUERY_HEADS % GROUP_ROWS == 0;
 const float LOG2_E = 1.442695041, LOWEST = -1e30;
 
 // A row's position among the queries and the results. Rows past the end repeat the last.
@@ -23,7 +24,7 @@ uint row_index(uint row) {
 }
 
 uint token_of(uint row) {
-    return row_index(row) / (KV_HEADS * QUERY_HEADS);
+    return (ONE_TOKEN ? FIRST_ROW : min(FIRST_ROW + min(row, GROUP_ROWS - 1), ROW_COUNT - 1)) / QUERY_HEADS;
 }
 
 bool exists(uint row) {
@@ -53,13 +54,23 @@ struct Run {
 
 Run run_from(uint token) {
     Run run = Run(token, token + 1, sequence_of(token), seen_by(token), seen_by(token));
-    for (; run.end <= token_of(GROUP_ROWS) && sequence_of(run.end) == run.sequence; run.end++) {
+    [[dont_unroll]] for (; !ONE_TOKEN && run.end <= token_of(GROUP_ROWS) && sequence_of(run.end) == run.sequence; run.end++) {
         ivec2 seen = seen_by(run.end);
         run.any = ivec2(min(run.any.x, seen.x), max(run.any.y, seen.y));
         run.all = ivec2(max(run.all.x, seen.x), min(run.all.y, seen.y));
     }
     if (run.start > token_of(0) || run.end <= token_of(GROUP_ROWS)) run.all = ivec2(1, 0);
     return run;
+}
+
+// How many workgroups share the context, if each is worth its while from this many positions on.
+uint shares_for(const uint positions) {
+    uint longest = 0;
+    [[dont_unroll]] for (uint token = token_of(0); SPLIT > 1 && token <= token_of(GROUP_ROWS); token++) {
+        longest = max(longest, uint(seen_by(token).y - seen_by(token).x));
+        if (ONE_TOKEN) break;
+    }
+    return min(longest / positions + 1, SPLIT);
 }
 
 ivec2 seen_in(Run run, uint row) {
@@ -87,7 +98,7 @@ void finish(uint shares) {
     const uint size = GROUP_ROWS * VALUE_SIZE, record = size + 2 * GROUP_ROWS;
     uint tile = GROUP / SPLIT, records = tile * SPLIT * record;
     barrier();
-    for (uint element = THREAD; element < size; element += THREADS) {
+    [[dont_unroll]] for (uint element = THREAD; element < size; element += THREADS) {
         uint row = element / VALUE_SIZE;
         float top = LOWEST, weight = 0.0, value = 0.0;
         [[unroll]] for (uint slice = 0; slice < SLICES; slice++) top = max(top, totals[slice * GROUP_ROWS + row].x);
@@ -115,18 +126,19 @@ void finish(uint shares) {
     if (arrived[0] + 1 < shares) return;
     memoryBarrierBuffer();
     if (THREAD == 0) Counters(counters).at[tile] = 0;
-    for (uint element = THREAD; element < size; element += THREADS) {
+    [[dont_unroll]] for (uint element = THREAD; element < size; element += THREADS) {
         uint row = element / VALUE_SIZE;
         float top = LOWEST, weight = 0.0, value = 0.0;
         vec3 parts[SPLIT];
+        Exchange values = Exchange(advance(workspace, 4 * (records + element)));
+        Exchange scores = Exchange(advance(workspace, 4 * (records + size + 2 * row)));
         [[unroll]] for (uint share = 0; share < SPLIT; share++) {
-            uint other = records + min(share, shares - 1) * record;
-            Exchange exchange = Exchange(workspace);
-            parts[share] = vec3(exchange.at[other + size + 2 * row], exchange.at[other + size + 2 * row + 1], exchange.at[other + element]);
+            vec3 part = vec3(scores.at[share * record], scores.at[share * record + 1], values.at[share * record]);
+            parts[share] = share < shares ? part : vec3(LOWEST, 0, 0);
         }
         [[unroll]] for (uint share = 0; share < SPLIT; share++) top = max(top, parts[share].x);
         [[unroll]] for (uint share = 0; share < SPLIT; share++) {
-            float factor = share < shares ? exp2(parts[share].x - top) : 0.0;
+            float factor = exp2(parts[share].x - top);
             weight += factor * parts[share].y;
             value += factor * parts[share].z;
         }

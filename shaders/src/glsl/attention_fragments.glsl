@@ -8,12 +8,14 @@
 #include "matrices.glsl"
 #include "attention_common.glsl"
 
-#define LANE gl_SubgroupInvocationID
-#define SLICE (STAGED == 1 ? 0 : gl_SubgroupID)
+#define SLICE (STAGED == 1 ? 0 : SUBGROUP_INDEX)
 // A thread has two rows of each of its subgroup's HIGH matrices.
-#define own_row(next) ((STAGED == 1 ? gl_SubgroupID * HIGH * 16 : 0) + (next) * 8 + LANE / 4)
+#define own_row(next) ((STAGED == 1 ? SUBGROUP_INDEX * HIGH * 16 : 0) + (next) * 8 + LANE / 4)
 
 const uint KEY_PIECES = KEY_SIZE / 8, VALUE_PIECES = VALUE_SIZE / 8, PIECES = KEY_PIECES + VALUE_PIECES;
+
+// With 8 rows or fewer, a thread's second is empty.
+const uint OWN_ROWS = GROUP_ROWS <= 8 ? 1 : 2 * HIGH;
 
 uvec4 queries[HIGH][KEY_SIZE / 16];
 float scale[2 * HIGH], top[2 * HIGH], weight[2 * HIGH];
@@ -22,7 +24,7 @@ Sums sums[HIGH][VALUE_PIECES];
 
 // Each query is divided by its largest value, so that it fits f16.
 void load_queries() {
-    [[unroll]] for (uint next = 0; next < 2 * HIGH; next++) {
+    [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         vec4 values[KEY_SIZE / 16], sizes = vec4(1e-30);
         [[unroll]] for (uint step = 0; step < KEY_SIZE / 16; step++) {
             values[step] = Floats4(arguments[0]).at[row_index(own_row(next)) * KEY_SIZE / 4 + step / 2 * 8 + LANE % 4 * 2 + step % 2];
@@ -32,6 +34,7 @@ void load_queries() {
         scale[next] = largest * (SCALE * LOG2_E);
         [[unroll]] for (uint step = 0; step < KEY_SIZE / 16; step++) {
             vec4 scaled = values[step] * (1.0 / largest);
+            if (OWN_ROWS == 1) queries[0][step] = uvec4(0);
             queries[next / 2][step][next % 2] = packHalf2x16(scaled.xy);
             queries[next / 2][step][2 + next % 2] = packHalf2x16(scaled.zw);
         }
@@ -64,7 +67,7 @@ const uint CARRIED = PIECES;
 #endif
 uvec4 carried[CARRIED];
 
-void attend(uint block, bool plain) {
+void attend(uint page, uint block, bool plain) {
     Sums scores[HIGH][4];
     [[unroll]] for (uint piece = 0; piece < KEY_PIECES; piece++) {
         uvec4 keys = get_piece(piece);
@@ -74,11 +77,15 @@ void attend(uint block, bool plain) {
             scores[high][piece % 4] = coopMatMulAdd(left_operand(queries[high][piece / 4 * 2 + 1]), right_operand(keys.zw), total);
         }
     }
+#if !STAGED
+    [[unroll]] for (uint piece = KEY_PIECES; piece < PIECES; piece++) carried[piece] = load_piece(page, block, piece);
+#endif
     uvec4 weights[HIGH][2];
-    [[unroll]] for (uint next = 0; next < 2 * HIGH; next++) {
+    if (OWN_ROWS == 1) weights[0] = uvec4[](uvec4(0), uvec4(0));
+    [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         float own[8], largest = top[next];
         [[unroll]] for (uint at = 0; at < 8; at++) own[at] = capped(scores[next / 2][at / 2][next % 2 * 2 + at % 2] * scale[next]);
-        if (!plain) {
+        if (ONE_TOKEN || !plain) {
             [[unroll]] for (uint at = 0; at < 8; at++) {
                 int position = int(32 * block + LANE % 4 * 8 + at);
                 if (position < seen[next].x || position > seen[next].y) own[at] = -INFINITY;
@@ -99,9 +106,14 @@ void attend(uint block, bool plain) {
             weights[next / 2][pair / 2][pair % 2 * 2 + next % 2] = packHalf2x16(both);
         }
     }
+    uvec4 visible = uvec4(0);
+    [[unroll]] for (uint at = 0; at < 8; at++) {
+        int position = int(32 * block + LANE % 4 * 8 + at);
+        if (position >= seen[0].x && position <= seen[0].y) visible[at / 2] |= 0xffffu << at % 2 * 16;
+    }
     [[unroll]] for (uint piece = 0; piece < VALUE_PIECES; piece++) {
         uvec4 values = get_piece(KEY_PIECES + piece);
-        if (STAGED == 0 && !plain) values = cleaned(values);
+        if (STAGED == 0) values = ONE_TOKEN ? values & visible : plain ? values : cleaned(values);
         [[unroll]] for (uint high = 0; high < HIGH; high++) {
             sums[high][piece] = coopMatMulAdd(left_operand(weights[high][0]), right_operand(values.xy), sums[high][piece]);
             sums[high][piece] = coopMatMulAdd(left_operand(weights[high][1]), right_operand(values.zw), sums[high][piece]);
@@ -110,56 +122,60 @@ void attend(uint block, bool plain) {
 }
 
 void fetch(uint page, uint block) {
-    [[unroll]] for (uint next = 0; next < CARRIED; next++) {
-        carried[next] = load_piece(page, block, STAGED == 1 ? min(gl_SubgroupID * CARRIED + next, PIECES - 1) : next);
+    [[unroll]] for (uint next = 0; next < (STAGED == 1 ? CARRIED : KEY_PIECES); next++) {
+        carried[next] = load_piece(page, block, STAGED == 1 ? min(SUBGROUP_INDEX * CARRIED + next, PIECES - 1) : next);
     }
 }
 
-void attend_run(Run run) {
-    const uint stride = SPLIT * SLICES;
-    [[unroll]] for (uint next = 0; next < 2 * HIGH; next++) seen[next] = seen_in(run, own_row(next));
-    uint block = run.any.x / 32 + SHARE * SLICES + SLICE, last = run.any.y / 32, page = page_of(run.sequence, 32 * block);
+#define first_block(run) (run.any.x / 32 + SHARE * SLICES + SLICE)
+
+void attend_run(Run run, uint page, uint stride) {
+    [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) seen[next] = seen_in(run, own_row(next));
+    uint block = first_block(run);
 #if STAGED
     fetch(page, block);
     page = page_of(run.sequence, 32 * (block + stride));
 #endif
-    [[dont_unroll]] for (; block <= last; block += stride) {
+    [[dont_unroll]] for (; block <= run.any.y / 32; block += stride) {
         bool plain = 32 * block >= run.all.x && 32 * block + 31 <= run.all.y;
+        uint coming = page_of(run.sequence, 32 * (block + (1 + STAGED) * stride));
 #if STAGED
         side ^= 1;
         [[unroll]] for (uint next = 0; next < CARRIED; next++) {
-            uint piece = gl_SubgroupID * CARRIED + next;
+            uint piece = SUBGROUP_INDEX * CARRIED + next;
             if (!plain && piece >= KEY_PIECES) carried[next] = cleaned(carried[next]);
             if (PIECES % SUBGROUPS == 0 || piece < PIECES) get_piece(piece) = carried[next];
         }
-        barrier();
         fetch(page, block + stride);
-        page = page_of(run.sequence, 32 * (block + 2 * stride));
+        barrier();
 #else
         fetch(page, block);
-        page = page_of(run.sequence, 32 * (block + stride));
 #endif
-        attend(block, plain);
+        attend(page, block, plain);
+        page = coming;
     }
 }
 
 void main() {
     if (GROUP >= ROW_GROUPS * SPLIT * KV_HEADS || FIRST_ROW >= ROW_COUNT) return;
+    // The first page and the queries are asked for together.
+    Run run = run_from(token_of(0));
+    uint page = page_of(run.sequence, 32 * first_block(run));
     load_queries();
-    [[unroll]] for (uint next = 0; next < 2 * HIGH; next++) {
+    uint shares = shares_for(2 * 32 * SLICES);
+    if (SHARE >= shares) return;
+    [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         top[next] = LOWEST;
         weight[next] = 0.0;
     }
     [[unroll]] for (uint next = 0; next < HIGH * VALUE_PIECES; next++) sums[next % HIGH][next / HIGH] = Sums(0.0);
-    uint shares = 1;
-    [[dont_unroll]] for (uint token = token_of(0); token <= token_of(GROUP_ROWS);) {
-        Run run = run_from(token);
-        shares = clamp(uint(run.any.y / 32 - run.any.x / 32) / SLICES + 1, shares, SPLIT);
-        attend_run(run);
-        token = run.end;
+    [[dont_unroll]] while (true) {
+        attend_run(run, page, shares * SLICES);
+        if (ONE_TOKEN || run.end > token_of(GROUP_ROWS)) break;
+        run = run_from(run.end);
+        page = page_of(run.sequence, 32 * first_block(run));
     }
-    if (SHARE >= shares) return;
-    [[unroll]] for (uint next = 0; next < 2 * HIGH; next++) {
+    [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         uint row = own_row(next);
         float total = within(4, false, weight[next]);
 #if STAGED

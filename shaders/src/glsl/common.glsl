@@ -40,7 +40,7 @@ VIEW(OutWords4, uvec4, 16, restrict writeonly);
 #include "shared"
 
 #if SUBGROUP > 1
-#define THREAD (gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID)
+#define THREAD (gl_SubgroupID % (THREADS / SUBGROUP) * SUBGROUP + gl_SubgroupInvocationID % SUBGROUP)
 #define swap(value, distance) subgroupShuffleXor(value, distance)
 #else
 #define THREAD gl_LocalInvocationID.x
@@ -49,6 +49,15 @@ VIEW(OutWords4, uvec4, 16, restrict writeonly);
 
 // A long dispatch is folded into three axes, which may leave workgroups past the last.
 #define GROUP (gl_WorkGroupID.x + GROUPS_X * (gl_WorkGroupID.y + GROUPS_Y * gl_WorkGroupID.z))
+
+// The part that has a workgroup, of those across a kernel.
+#define owns(part, group) (part < PARTS && group >= FIRST_GROUP(part))
+#define part_of(group) (owns(3, group) ? 3 : owns(2, group) ? 2 : owns(1, group) ? 1 : 0)
+
+// Calls `f` with the last part for which `chosen` holds, or with 0. The part must be a constant
+// there, and drivers do not unroll a loop around so much code.
+#define FOR_PART(chosen, f) \
+    if (PARTS > 3 && chosen(3)) f(3); else if (PARTS > 2 && chosen(2)) f(2); else if (PARTS > 1 && chosen(1)) f(1); else f(0)
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
 #define ceiling(count, unit) (((count) + (unit) - 1) / (unit))
@@ -65,8 +74,8 @@ float combine(const bool largest, float a, float b) {
 
 // The sum or the largest over each run of `span` threads of a subgroup.
 float within(const uint span, const bool largest, float value) {
-    [[unroll]] for (uint distance = 1; distance < min(span, SUBGROUP); distance *= 2) {
-        value = combine(largest, value, swap(value, distance));
+    [[unroll]] for (uint bit = 0; bit < 7; bit++) {
+        if (1u << bit < min(span, SUBGROUP)) value = combine(largest, value, swap(value, 1u << bit));
     }
     return value;
 }

@@ -1,14 +1,12 @@
-// A matmul by dot products, of floats or of 8-bit integers. A workgroup covers GROUP_ROWS rows of
-// the input and GROUP_BANDS bands of weights. Its crews take items of REUSE bands, by one of SPLIT
-// slices of the depth. With one row this is a matvec; with more, a thread holds a tile of sums.
+// A matmul by dot products, of floats or of 8-bit integers. A workgroup's crews take items of REUSE
+// bands, by one of SPLIT slices of the depth, and load UNROLL tiles of an item at a time.
+// With one row this is a matvec; with more, a thread holds a tile of sums.
 
 #if INTEGER
 #extension GL_EXT_integer_dot_product : require
 #endif
 #include "common.glsl"
-#include "functions.glsl"
-#include "input.glsl"
-#include "weights.glsl"
+#include "product.glsl"
 
 #if STAGED
 #define get_floats(index) Floats4(advance(workspace, VALUES_AT)).at[index]
@@ -23,16 +21,18 @@
 #define get_scale(index) scales[index]
 #endif
 
-const uint CREWS = THREADS / 32, ITEMS = GROUP_BANDS / REUSE * SPLIT, SPAN = ceiling(TILES, SPLIT);
+const uint CREWS = THREADS / 32, ITEMS = GROUP_WIDTH / 8 / REUSE * SPLIT, SPAN = ceiling(TILES, SPLIT);
 // The four threads of a row of weights add up their sums if they are in one subgroup.
 const uint PIECES = SUBGROUP >= 4 ? 1 : 4;
+
+#define FIRST_PREPARED (STAGED == 1 ? first_slot : 0)
 
 Strip strips[UNROLL][REUSE];
 float sums[REUSE][GROUP_ROWS];
 
-// Adds the products of one tile of the depth. `slot` is the first row's place among those prepared.
-void multiply(const uint part, const uint step, uint tile, uint slot) {
-    uint lane = THREAD % 32, strip = THREAD % 4;
+// Adds the products of one tile of the depth.
+void add_tile(const uint part, const uint step, uint tile) {
+    uint lane = THREAD % 32, strip = THREAD % 4, slot = FIRST_PREPARED;
 #if INTEGER
     // Codes of 8 bits are made signed, which takes their offset out.
     const bool wide = BITS(part) == 8 || TABLE(part) == 1;
@@ -82,84 +82,72 @@ void multiply(const uint part, const uint step, uint tile, uint slot) {
 #endif
 }
 
-void load(const uint part, uint first_band, uint item, uint done) {
-    [[unroll]] for (uint band = 0; band < REUSE; band++) {
-        uvec2 address = band_address(part, first_band + item / SPLIT * REUSE + band);
-        [[unroll]] for (uint step = 0; step < UNROLL; step++) {
-            uint tile = item % SPLIT * SPAN + done + step;
-            strips[step][band] = load_strip(part, address, TILES % SPLIT == 0 ? tile : min(tile, TILES - 1), THREAD % 32);
-        }
-    }
-}
+// A crew's item in one of its rounds. Past the last, it has nothing to do.
+#define item_in(round) ((round) * CREWS + THREAD / 32)
+#define busy(round) (ITEMS % CREWS == 0 || item_in(round) < ITEMS)
 
-void clear() {
+void load_tiles(const uint part, uint round, uint done) {
+    uint item = item_in(round), first = item % SPLIT * SPAN + done, lane = THREAD % 32;
+    if (!busy(round)) return;
     [[unroll]] for (uint band = 0; band < REUSE; band++) {
-        [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) sums[band][row] = 0.0;
+        uint own = first_band + item / SPLIT * REUSE + band;
+        Cursor cursor = cursor_at(part, own, first, lane);
+        [[unroll]] for (uint step = 0; step < UNROLL; step++) {
+            if (TILES % SPLIT == 0 && (UNROLL % 2 == 0 || BLOCK(part) == 32)) {
+                strips[step][band] = load_strip(part, cursor, 0, step);
+            } else {
+                strips[step][band] = strip_at(part, own, min(first + step, TILES - 1), lane);
+            }
+        }
     }
 }
 
 uint partial_index(uint row, uint weight_row, uint piece) {
-    return (piece * GROUP_ROWS + row) * GROUP_BANDS * 8 + weight_row;
+    return (piece * GROUP_ROWS + row) * GROUP_WIDTH + weight_row;
 }
 
-void keep_sums(uint item) {
-    [[unroll]] for (uint band = 0; band < REUSE; band++) {
-        [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
-            float total = PIECES == 1 ? within(4, false, sums[band][row]) : sums[band][row];
-            uint weight_row = (item / SPLIT * REUSE + band) * 8 + THREAD % 32 / 4;
-            if (THREAD % 4 < PIECES) partials[partial_index(row, weight_row, item % SPLIT * PIECES + THREAD % PIECES)] = total;
-        }
+void add_tiles(const uint part, uint round, uint done) {
+    uint item = item_in(round);
+    [[unroll]] for (uint step = 0; step < UNROLL; step++) {
+        uint tile = item % SPLIT * SPAN + done + step;
+        if (busy(round) && (TILES % SPLIT == 0 || tile < TILES)) add_tile(part, step, tile);
+    }
+    if (done + UNROLL < SPAN) return;
+    [[unroll]] for (uint next = 0; next < REUSE * GROUP_ROWS; next++) {
+        uint band = next / GROUP_ROWS, row = next % GROUP_ROWS, weight_row = (item / SPLIT * REUSE + band) * 8 + THREAD % 32 / 4;
+        float total = PIECES == 1 ? within(4, false, sums[band][row]) : sums[band][row];
+        if (THREAD % 4 < PIECES && busy(round)) partials[partial_index(row, weight_row, item % SPLIT * PIECES + THREAD % PIECES)] = total;
+        sums[band][row] = 0.0;
     }
 }
 
-void run(const uint part, uint first_row, uint first_band) {
-    uint item = THREAD / 32, done = 0, slot = STAGED == 1 ? first_row : 0;
-    if (first_row >= SLOTS) return;
-    expert = expert_of(row_at(first_row));
-    // The first weights are on their way while the input is prepared.
-    load(part, first_band, item, done);
-    prepare_levels();
+void multiply(const uint part) {
+    const uint loads = SPAN / UNROLL;
+    [[unroll]] for (uint next = 0; next < REUSE * GROUP_ROWS; next++) sums[next / GROUP_ROWS][next % GROUP_ROWS] = 0.0;
 #if !STAGED
-    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) prepare_row(some_row(first_row + row), row);
+    // The first weights are on their way while the input is prepared.
+    load_tiles(part, 0, 0);
+    [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) prepare_row(some_row(first_slot + row), row);
+    barrier();
+    add_tiles(part, 0, 0);
 #endif
-    barrier();
-
-    clear();
-    while (item < ITEMS) {
-        [[unroll]] for (uint step = 0; step < UNROLL; step++) {
-            uint tile = item % SPLIT * SPAN + done + step;
-            if (TILES % SPLIT == 0 || tile < TILES) multiply(part, step, tile, slot);
-        }
-        done += UNROLL;
-        if (UNROLL == SPAN || done == SPAN) {
-            keep_sums(item);
-            clear();
-            item += CREWS;
-            done = 0;
-            if (ITEMS <= CREWS || item >= ITEMS) break;
-        }
-        load(part, first_band, item, done);
+    [[dont_unroll]] for (uint next = 1 - STAGED; next < ceiling(ITEMS, CREWS) * loads; next++) {
+        load_tiles(part, next / loads, next % loads * UNROLL);
+        add_tiles(part, next / loads, next % loads * UNROLL);
     }
-    barrier();
+}
 
-    const uint lanes = LANES(part), columns = GROUP_BANDS * 8 / lanes;
-    for (uint point = THREAD; point < GROUP_ROWS * columns; point += THREADS) {
-        uint row = point / columns, column = first_band * 8 / lanes + point % columns;
-        if (row_at(first_row + row) < 0 || column >= COLUMNS(part)) continue;
+void finish(const uint part) {
+    const uint lanes = LANES(part), columns = GROUP_WIDTH / lanes;
+    barrier();
+    [[dont_unroll]] for (uint start = 0; start < GROUP_ROWS * columns; start += THREADS) {
+        uint point = start + THREAD, row = point / columns, column = first_band * 8 / lanes + point % columns;
+        if (row >= GROUP_ROWS || row_at(first_slot + row) < 0 || column >= COLUMNS(part)) continue;
         vec2 totals = vec2(0);
         [[unroll]] for (uint piece = 0; piece < SPLIT * PIECES; piece++) {
             uint at = partial_index(row, point % columns * lanes, piece);
             totals += vec2(partials[at], partials[at + lanes - 1]);
         }
-        store(part, results(part, row_at(first_row + row), int(column), totals * get_scale(slot + row)));
-    }
-}
-
-void main() {
-    uint first_row = GROUP % ROW_GROUPS * GROUP_ROWS, group = GROUP / ROW_GROUPS;
-    [[unroll]] for (uint part = 0; part < PARTS; part++) {
-        if (group >= FIRST_GROUP(part) && group < FIRST_GROUP(part + 1)) {
-            run(part, first_row, (group - FIRST_GROUP(part)) * GROUP_BANDS);
-        }
+        store(part, results(part, row_at(first_slot + row), int(column), totals * get_scale(FIRST_PREPARED + row)));
     }
 }

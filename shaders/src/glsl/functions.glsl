@@ -53,8 +53,8 @@ void reduce_row(const uint nest, int row, const uint team) {
         vec4 total = identity;
         for (uint start = 0; start < count; start += 4 * team * batch) {
             [[unroll]] for (uint step = 0; step < batch; step++) {
-                uint column = start + 4 * (step * team + THREAD % team);
-                vec4 values = reduction_values(next, row, int(min(column, (count - 1) / 4 * 4)));
+                uint quad = start / 4 + step * team + THREAD % team, column = 4 * quad;
+                vec4 values = reduction_values(next, row, int(4 * min(quad, (count - 1) / 4)));
                 values = mix(identity, values, lessThan(column + uvec4(0, 1, 2, 3), uvec4(count)));
                 total = largest ? max(total, values) : total + values;
             }

@@ -11,7 +11,8 @@ void main() {
     if (row >= ROWS) return;
     uint entry = uint(clamp(Ints(arguments[1]).at[row], 0, int(ENTRIES) - 1));
     uint lane = entry % 8 * 4 + place % 4;
-    Strip strip = load_strip(0, band_address(0, entry / 8), place / 4, lane);
+    choose_matrix(0, 0);
+    Strip strip = strip_at(0, entry / 8, place / 4, lane);
     [[unroll]] for (uint quad = 0; quad < 8; quad++) {
         vec4 values = decoded(0, strip, lane, quad);
         uint column = 32 * place + 4 * quad;

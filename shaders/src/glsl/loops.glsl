@@ -4,7 +4,8 @@
 #include "common.glsl"
 #include "functions.glsl"
 
-void run(const uint nest, uint group) {
+void run(const uint nest) {
+    uint group = GROUP - FIRST_GROUP(nest);
     const uint team = TEAM(nest), columns = COLUMNS(nest);
     uint rows = ROWS(nest);
     if (team == 0) {
@@ -22,7 +23,6 @@ void run(const uint nest, uint group) {
 }
 
 void main() {
-    [[unroll]] for (uint nest = 0; nest < PARTS; nest++) {
-        if (GROUP >= FIRST_GROUP(nest) && GROUP < FIRST_GROUP(nest + 1)) run(nest, GROUP - FIRST_GROUP(nest));
-    }
+#define is_own(nest) owns(nest, GROUP)
+    FOR_PART(is_own, run);
 }

@@ -3,11 +3,12 @@
 
 const uint BANDS_EACH = ceiling(GROUP_WIDTH / 8, THREADS / 32), TILE_STRIDE = 128 / 8 + 1;
 
-void multiply(const uint part, uint first_row, uint first_band) {
+void multiply(const uint part) {
+    clear();
     uint lane = THREAD % 32;
     Strip strips[BANDS_EACH];
     [[unroll]] for (uint next = 0; next < BANDS_EACH; next++) {
-        strips[next] = load_strip(part, band_address(part, first_band + next * THREADS / 32 + THREAD / 32), 0, lane);
+        strips[next] = strip_at(part, first_band + next * THREADS / 32 + THREAD / 32, 0, lane);
     }
     for (uint tile = 0; tile < TILES; tile++) {
         barrier();
@@ -19,14 +20,14 @@ void multiply(const uint part, uint first_row, uint first_band) {
                 pool[(band * 8 + lane / 4) * TILE_STRIDE + lane % 4 * 4 + pair] =
                     uvec4(packHalf2x16(a.xy), packHalf2x16(a.zw), packHalf2x16(b.xy), packHalf2x16(b.zw));
             }
-            strips[next] = load_strip(part, band_address(part, first_band + band), min(tile + 1, TILES - 1), lane);
+            strips[next] = strip_at(part, first_band + band, min(tile + 1, TILES - 1), lane);
         }
         barrier();
         for (uint step = 0; step < 128 / K / SPLIT; step++) {
             uint depth = (step * SPLIT + SLICE) * K / 8;
             Left left[HIGH];
             [[unroll]] for (uint high = 0; high < HIGH; high++) {
-                uint row = first_row + (SUBGROUP_DOWN * HIGH + high) * M;
+                uint row = first_slot + (SUBGROUP_DOWN * HIGH + high) * M;
                 Words4 staged = Words4(advance(workspace, VALUES_AT));
                 coopMatLoad(left[high], staged.at, 16 * (row * TILES + tile) + depth, 16 * TILES, gl_CooperativeMatrixLayoutRowMajor);
             }

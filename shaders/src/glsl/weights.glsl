@@ -21,43 +21,61 @@ void prepare_levels() {
 #endif
 }
 
-// Which of a part's matrices this workgroup reads.
-uint expert = 0;
+// The matrix that this workgroup reads. Parts of one layout share the code that reads it, so a
+// function's `part` stands only for a layout, and these say the rest.
+uvec2 matrix;
+uint last_band;
 
-uvec2 band_address(const uint part, uint band) {
-    return advance(arguments[WEIGHTS(part)], (expert * BANDS(part) + min(band, BANDS(part) - 1)) * BAND_BYTES(part));
+void choose_matrix(uint part, uint expert) {
+    matrix = advance(arguments[WEIGHTS(part)], expert * BANDS(part) * BAND_BYTES(part));
+    last_band = BANDS(part) - 1;
 }
 
-// Where a thread's factors are among those of its tile.
-#define factor_lane(part, lane) (BLOCK(part) == 32 ? lane : lane / 4)
+// Where a thread's strip is. Those nearby are at constant distances, which loads add for free.
+struct Cursor {
+    uvec2 low, high, scales, factors;
+};
 
-Strip load_strip(const uint part, uvec2 band, uint tile, uint lane) {
+Cursor cursor_at(const uint part, uint band, uint tile, uint lane) {
+    uint start = min(band, last_band) * BAND_BYTES(part), codes = start + tile * 128 * BITS(part);
+    uint block = BLOCK(part) == 32 ? tile * 32 + lane : tile / 2 * 8 + lane / 4;
+    uint scale = SCALE_BYTES(part) == 1 ? tile * 32 + lane / 4 * 4 : (tile * 32 + lane) * SCALE_BYTES(part);
+    return Cursor(
+        advance(matrix, codes + lane * 4 * min(low_bits(part), 4)),
+        advance(matrix, codes + 128 * low_bits(part) + lane * 4 * high_bits(part)),
+        advance(matrix, start + SCALES_AT(part) + scale),
+        advance(matrix, start + FACTORS_AT(part) + (BRAIN(part) == 1 ? lane / 4 * 4 : block * FACTOR_BYTES(part)))
+    );
+}
+
+uint field(uvec2 address, const uint offset, const uint bytes) {
+    return bytes == 2 ? uint(Shorts(address).at[offset / 2]) : Words(address).at[offset / 4];
+}
+
+// The strip that is `bands` and `tiles` past a cursor. With any `tiles`, the cursor's must be even.
+Strip load_strip(const uint part, Cursor cursor, const uint bands, const uint tiles) {
     Strip strip;
-    const uint low = low_bits(part), high = high_bits(part);
-    if (low == 2) strip.low[0].xy = Words2(band).at[tile * 16 * BITS(part) + lane];
-    [[unroll]] for (uint next = 0; next < low / 4; next++) {
-        strip.low[next] = Words4(band).at[tile * 8 * BITS(part) + next * 32 + lane];
-    }
-    if (high == 1) strip.high.x = Words(band).at[tile * 32 * BITS(part) + 32 * low + lane];
-    if (high == 2) strip.high = Words2(band).at[tile * 16 * BITS(part) + 16 * low + lane];
-    if (BRAIN(part) == 1) strip.factors = Words(band).at[FACTORS_AT(part) / 4 + lane / 4];
-    if (is_float(part)) return strip;
-
-    const uint scale = SCALE_BYTES(part), factor = FACTOR_BYTES(part);
-    if (scale > 0) strip.scales = Words(band).at[SCALES_AT(part) / 4 + tile * 8 * scale + lane * scale / 4];
-    uint before = BLOCK(part) == 32 ? tile * 8 * factor : tile / 2 * 2 * factor;
-    strip.factors = Words(band).at[FACTORS_AT(part) / 4 + before + factor_lane(part, lane) * factor / 4];
+    const uint low = low_bits(part), start = bands * BAND_BYTES(part), codes = start + tiles * 128 * BITS(part);
+    if (low == 2) strip.low[0].xy = Words2(cursor.low).at[codes / 8];
+    [[unroll]] for (uint next = 0; next < low / 4; next++) strip.low[next] = Words4(cursor.low).at[codes / 16 + next * 32];
+    if (high_bits(part) == 1) strip.high.x = Words(cursor.high).at[codes / 4];
+    if (high_bits(part) == 2) strip.high = Words2(cursor.high).at[codes / 8];
+    const uint blocks = BLOCK(part) == 32 ? tiles * 32 : tiles / 2 * 8;
+    if (SCALE_BYTES(part) > 0) strip.scales = field(cursor.scales, start + tiles * 32 * SCALE_BYTES(part), SCALE_BYTES(part));
+    if (FACTOR_BYTES(part) + BRAIN(part) > 0) strip.factors = field(cursor.factors, start + blocks * FACTOR_BYTES(part), FACTOR_BYTES(part));
     return strip;
 }
+
+#define strip_at(part, band, tile, lane) load_strip(part, cursor_at(part, band, tile, lane), 0, 0)
 
 // The scale and the minimum of the half of a strip that `group` names. A weight is
 // `scale * (code - OFFSET) - minimum`.
 vec2 scaling(const uint part, Strip strip, uint lane, const uint group) {
-    vec2 factors = unpackHalf2x16(strip.factors >> factor_lane(part, lane) * FACTOR_BYTES(part) % 4 * 8);
+    vec2 factors = unpackHalf2x16(strip.factors);
     if (SCALE_BYTES(part) > 0) {
-        int at = int(lane * SCALE_BYTES(part) % 4 + group % GROUPS(part) * (1 + MINIMUMS(part))) * 8;
-        factors.x *= float(bitfieldExtract(int(strip.scales), at, 8));
-        if (MINIMUMS(part) == 1) factors.y *= float(bitfieldExtract(strip.scales, at + 8, 8));
+        uint fields = strip.scales >> (SCALE_BYTES(part) == 1 ? lane % 4 : group % GROUPS(part) * (1 + MINIMUMS(part))) * 8;
+        factors.x *= float(int(fields << 24) >> 24);
+        if (MINIMUMS(part) == 1) factors.y *= float(fields >> 8 & 0xff);
     }
     return vec2(factors.x, MINIMUMS(part) == 1 ? factors.y : 0.0);
 }
@@ -99,7 +117,7 @@ vec4 decoded(const uint part, Strip strip, uint lane, const uint quad) {
 
 // The power of two that brings a row of bf16 weights into the range of f16.
 float gain(const uint part, uint row) {
-    return BRAIN(part) == 1 ? Floats(band_address(part, row / 8)).at[FACTORS_AT(part) / 4 + row % 8] : 1.0;
+    return BRAIN(part) == 1 ? Floats(cursor_at(part, row / 8, 0, row % 8 * 4).factors).at[0] : 1.0;
 }
 
 // A quad of weights times that gain.
