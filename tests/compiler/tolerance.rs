@@ -17,6 +17,8 @@ const MEAN_LIMIT: f64 = 2.0;
 const SINGLE: f64 = f32::EPSILON as f64;
 /// The relative error of rounding to `f16`, in either direction.
 const HALF: f64 = 1.0 / 2048.0;
+/// The bits by which that is coarser than `f32`.
+const HALF_DROPS: u8 = 12;
 /// Stands for an infinite variance, and still gives 0 when multiplied by 0.
 const UNBOUNDED: f64 = 1e200;
 
@@ -33,8 +35,7 @@ pub struct Arithmetic {
 
 fn dropped_bits(tier: Tier) -> u8 {
     match tier {
-        // One `f16`.
-        Tier::Coopmat | Tier::Fragments => 12,
+        Tier::Coopmat | Tier::Fragments => HALF_DROPS,
         // The sum of two `bf16`.
         Tier::Amx => 6,
         _ => 0,
@@ -189,8 +190,10 @@ fn propagate(node: &Node, result: &Array, operands: &[Known], shortcuts: Arithme
                 let rounded = (x_peaks[i / block] / square(127.0) / 12.0).min(x * x);
                 variance + operand * x * x + if bytes { rounded } else { 0.0 }
             });
+            // Unlike inputs, weights are not scaled into the range of `f16`, and may be subnormal.
+            let subnormal = f64::from(dropped == HALF_DROPS) * square(HALF / 32_768.0);
             let w_variances =
-                w.map(|i, _, variance| variance + (operand + sum) * w_peaks[i / block]);
+                w.map(|i, _, variance| variance + (operand + sum) * w_peaks[i / block] + subnormal);
             let [x_squares, w_squares] = [x, w].map(|known| known.map(|_, value, _| value * value));
             let (from_x, from_w) = (
                 moved(&[&x_variances, &w_squares]),
@@ -259,13 +262,15 @@ fn mapped(function: Function, y: f64, a: (f64, f64), b: (f64, f64), c: (f64, f64
     let rounding = if exact { 0.0 } else { square(SINGLE * y) };
     match function {
         Add | Sub => va + vb + rounding,
-        Mul => square(b) * va + square(a) * vb + va * vb + rounding,
+        // Factors often share their error, as a gate and its value do.
+        Mul => square(b.abs() * va.sqrt() + a.abs() * vb.sqrt()) + va * vb + rounding,
         Div if within_reach(b, vb) => UNBOUNDED,
         Div => (va + square(y) * vb) / square(b) + square(SINGLE * y),
         Min | Max if within_reach(a - b, va + vb) => va.max(vb),
         Min | Max => [va, vb][usize::from(y == b)],
-        // Operands that are equal in f64 come from one computation, and are equal in f32 too.
-        Less | LessEqual | Equal => f64::from(a != b && within_reach(a - b, va + vb)),
+        // In argmax, an element is compared with a copy of itself.
+        Equal if a == b => 0.0,
+        Less | LessEqual | Equal => f64::from(within_reach(a - b, va + vb)),
         Select if va > 0.0 => square(b - c) + vb + vc,
         Select => [vb, vc][usize::from(a == 0.0)],
         Abs => va,

@@ -27,17 +27,21 @@ pub struct Record {
 /// The distance from one row's record to the next.
 pub const RECORD: usize = size_of::<Record>();
 
+/// The middle of the 4-bit codes.
+const CENTRE: i32 = 8;
+
 /// How a tier sums the codes of a coding.
 #[derive(Clone, Copy)]
 struct Summing {
     /// Whether a run, which is summed before it is scaled, is half a unit rather than a whole one.
     halves: bool,
-    /// Whether codes are too large for short sums.
+    /// Whether the sums of a run are too large for `i16`, where that matters.
     wide: bool,
     /// What is taken from each code. A table's levels become codes with an offset of 128.
     offset: i32,
+    /// Whether the offset is `CENTRE`, where the coding has none, so that a run fits an `i16`.
+    centred: bool,
 }
-
 impl Summing {
     #[inline]
     fn new<V: Vector>(coding: &Coding) -> Self {
@@ -45,13 +49,23 @@ impl Summing {
             Levels::Offset(offset) => (offset.into(), coding.bits == 8),
             Levels::Table(_) => (128, true),
         };
+        let centred = !V::SHORT_SUMS
+            && V::REGISTERS >= 8
+            && coding.nested()
+            && (coding.bits, offset) == (4, 0);
+        let offset = if centred { CENTRE } else { offset };
         let largest: i32 = i32::max(offset, (1 << coding.bits) - 1 - offset);
-        let overflows = |run: i32| V::SHORT_SUMS && largest * 127 * run / 2 > i16::MAX.into();
-        let wide = byte || overflows(16);
+        let overflows = |terms: i32| largest * 127 * terms > i16::MAX.into();
+        // Short sums have half the terms each, and it pays to halve their runs too.
+        let wide = match V::SHORT_SUMS {
+            true => byte || overflows(8),
+            false => byte || (coding.nested() && overflows(coding.group as i32)),
+        };
         Summing {
-            halves: coding.group == 16 || (!wide && overflows(32)),
+            halves: coding.group == 16 || (V::SHORT_SUMS && !wide && overflows(16)),
             wide,
             offset: offset - if wide && V::SHORT_SUMS { 128 } else { 0 },
+            centred,
         }
     }
 }
@@ -67,13 +81,14 @@ pub unsafe fn quantize<V: Vector>(coding: &Coding, values: &[f32], record: *mut 
         halves,
         wide,
         offset,
+        ..
     } = Summing::new::<V>(coding);
     let (vectors, group) = (coding.block / LANES, coding.group);
     let values = values.as_chunks::<LANES>().0;
     V::compiled(
         #[inline(always)]
         move || {
-            let mut inverses = [0.0; 16];
+            let mut inverses = [0.0; 8];
             for (block, values) in values.chunks_exact(vectors).enumerate() {
                 // As integers, magnitudes keep their order, and a NaN is the largest.
                 let mut top = V::splat(0);
@@ -82,21 +97,17 @@ pub unsafe fn quantize<V: Vector>(coding: &Coding, values: &[f32], record: *mut 
                 }
                 let top = f32::from_bits(top.largest_int() as u32);
                 record.scales[block] = top * (1.0 / 127.0);
-                inverses[block * vectors..][..vectors].fill(if top > 1e-36 {
-                    127.0 / top
-                } else {
-                    0.0
-                });
+                inverses[block] = if top > 1e-36 { 127.0 / top } else { 0.0 };
             }
             // One sum of these products holds two: those of the first and the last bytes of the quads.
             let places = V::new(std::array::from_fn(|lane| 1 << ((lane & 2) * 8)));
             let quads: &mut [[i8; LANES]] = bytemuck::cast_slice_mut(&mut record.quads);
             let sums: &mut [i16] = bytemuck::cast_slice_mut(&mut record.sums);
             for (unit, values) in values.as_chunks::<2>().0.iter().enumerate().take(8) {
-                let mut placed = [places; 2];
+                let (mut placed, inverse) = ([places; 2], inverses[(2 * unit) >> vectors.ilog2()]);
                 for half in 0..2 {
-                    let rounded = V::new(values[half])
-                        .mul_add(V::splat(inverses[2 * unit]), V::splat(ROUNDER));
+                    let rounded =
+                        V::new(values[half]).mul_add(V::splat(inverse), V::splat(ROUNDER));
                     let codes = rounded.add_int(V::splat(-(ROUNDER.to_bits() as i32)));
                     quads[2 * unit + half] = codes.to_i8();
                     placed[half] = codes.mul_int(places);
@@ -264,6 +275,7 @@ struct Blocks {
     coding: Coding,
     fields: Fields,
     table: Option<[u8; 16]>,
+    centred: bool,
 }
 
 /// Multiplies a panel's weights, of some depth, by a fixed number of records, and adds to a tile.
@@ -272,8 +284,8 @@ type Kernel = unsafe fn(&Blocks, *const u8, usize, *const u8, *mut f32, &mut Str
 /// The kernels for one coding.
 pub struct Codes {
     packed: Blocks,
-    /// For a single row, straight from the packed codes.
-    direct: Option<Kernel>,
+    /// For one row and for a tile of them, straight from the packed codes.
+    direct: [Option<Kernel>; 2],
     /// Gives each code a byte, once for all rows.
     expand: unsafe fn(&Blocks, *const u8, usize, *mut u8),
     expanded: Blocks,
@@ -283,30 +295,48 @@ pub struct Codes {
 
 impl Codes {
     pub fn new<V: Vector>(coding: Coding) -> Self {
-        let Summing { halves, wide, .. } = Summing::new::<V>(&coding);
+        let Summing {
+            halves,
+            wide,
+            centred,
+            ..
+        } = Summing::new::<V>(&coding);
         let shape = (halves, coding.nested());
         let packed = Blocks {
             coding,
             fields: Fields::new(&coding),
             table: table(&coding),
+            centred,
         };
-        let direct = match (coding.bits, wide) {
+
+        let single = match (coding.bits, wide) {
             _ if const { V::REGISTERS < 8 } => None,
+            (2, false) => Some(select::<V, 1, 2, false>(shape)),
+            (3, false) => Some(select::<V, 1, 3, false>(shape)),
+            (4, false) => Some(select::<V, 1, 4, false>(shape)),
             (4, true) if packed.table.is_some() => Some(select::<V, 1, 4, true>(shape)),
-            (_, true) => None,
-            (bits, false) => Some(for_bits!(bits, BITS => select::<V, 1, BITS, false>(shape))),
+            (5, _) if const { !V::SHORT_SUMS } => Some(select::<V, 1, 5, true>(shape)),
+            (6, _) if const { !V::SHORT_SUMS } => Some(select::<V, 1, 6, true>(shape)),
+            (5, false) => Some(select::<V, 1, 5, false>(shape)),
+            (6, false) => Some(select::<V, 1, 6, false>(shape)),
+            _ => None,
+        };
+        let tile: Option<Kernel> = match (coding.bits, wide, shape) {
+            _ if const { V::REGISTERS <= 8 } => None,
+            (4, false, (false, false)) => Some(multiply::<V, 8, 4, false, 1, false>),
+            (4, false, (false, true)) => Some(multiply::<V, 8, 4, false, 1, true>),
+            (6, _, (true, true)) => Some(multiply::<V, 8, 6, true, 2, true>),
+            _ => None,
         };
         macro_rules! by_rows {
             ($wide:literal: $($rows:literal),*) => { [$(($rows, select::<V, $rows, 8, $wide>(shape))),*] };
         }
-        let kernels = if const { V::REGISTERS < 8 } {
-            by_rows!(true: 1, 2, 2)
-        } else if const { V::REGISTERS > 8 } {
-            by_rows!(true: 1, 4, 8)
-        } else if V::SHORT_SUMS && !wide {
-            by_rows!(false: 1, 2, 4)
-        } else {
-            by_rows!(true: 1, 2, 4)
+        let kernels = match wide {
+            _ if const { V::REGISTERS < 8 } => by_rows!(true: 1, 2, 2),
+            true if const { V::REGISTERS > 8 } => by_rows!(true: 1, 4, 8),
+            _ if const { V::REGISTERS > 8 } => by_rows!(false: 1, 4, 8),
+            true => by_rows!(true: 1, 2, 4),
+            false => by_rows!(false: 1, 2, 4),
         };
         let mut expanded = packed;
         if coding.bits < 8 {
@@ -314,7 +344,7 @@ impl Codes {
         }
         Codes {
             packed,
-            direct,
+            direct: [single, tile],
             expand: for_bits!(coding.bits, BITS => expand::<V, BITS>),
             expanded,
             kernels,
@@ -326,6 +356,11 @@ impl Codes {
     #[inline]
     pub unsafe fn multiply(&self, piece: &Piece, stream: &mut Stream) {
         let tallest = self.kernels[2];
+        let direct = match piece.rows {
+            1 => self.direct[0],
+            5..=8 => self.direct[1],
+            _ => None,
+        };
         let tiles = (piece.rows + tallest.0 - 1) >> tallest.0.ilog2();
         stream.spread(piece.bytes, piece.panels * tiles * piece.depth / UNIT);
         // SAFETY: the caller's promise. Records and the tile have room for the rows past the last.
@@ -333,7 +368,7 @@ impl Codes {
             for panel in 0..piece.panels {
                 let mut weights = piece.weights.add(panel * piece.stride);
                 let (depth, tile) = (piece.depth, piece.tile.add(panel * PANEL));
-                if let (1, Some(direct)) = (piece.rows, self.direct) {
+                if let Some(direct) = direct {
                     direct(&self.packed, weights, depth, piece.inputs, tile, stream);
                     continue;
                 }
@@ -381,6 +416,7 @@ unsafe fn expand<V: Vector, const BITS: usize>(
                     coding,
                     fields,
                     table,
+                    ..
                 },
                 mut from,
                 mut to,
@@ -405,7 +441,7 @@ unsafe fn expand<V: Vector, const BITS: usize>(
     );
 }
 
-/// Adds the sums of a run, times their scale, to `levels`.
+/// Adds the sums of a run, times their scale, to `levels`. For `short` ones that is one product.
 #[inline(always)]
 fn scale_sums<V: Vector, const ROWS: usize>(
     levels: &mut [V; ROWS],
@@ -413,13 +449,15 @@ fn scale_sums<V: Vector, const ROWS: usize>(
     scale: V,
     short: bool,
 ) {
-    let twice = scale.and(V::splat(0xffff)).or(scale.shift_left(16));
+    let mut pairs = scale.and(V::splat(0xffff));
+    if V::SHORT_SUMS {
+        pairs = pairs.or(scale.shift_left(16));
+    }
     for (level, sum) in levels.iter_mut().zip(sums) {
-        *level = level.add_int(if short {
-            sum.dot_pairs(twice)
-        } else {
-            sum.mul_int(scale)
-        });
+        *level = match short {
+            true => level.add_pairs(sum, pairs),
+            false => level.add_int(sum.mul_int(scale)),
+        };
     }
 }
 
@@ -491,11 +529,32 @@ unsafe fn multiply<
                                         between_halves
                                     });
                                 }
-                                scale_sums(&mut levels, sums, scale, V::SHORT_SUMS && !WIDE);
+                                scale_sums(
+                                    &mut levels,
+                                    sums,
+                                    scale,
+                                    !WIDE && (NESTED || V::SHORT_SUMS),
+                                );
                             }
                         },
                     );
                     (quads, seeds, unit) = (quads.add(8), seeds.add(2), unit.add(64 * BITS));
+                }
+                for pair in 0..if NESTED && !WIDE && !V::SHORT_SUMS && blocks.centred {
+                    pairs
+                } else {
+                    0
+                } {
+                    let at = fields.scales + 2 * pair * PANEL;
+                    let first = V::from_i8(field(block, at))
+                        .mul_int(V::splat(CENTRE))
+                        .and(V::splat(0xffff));
+                    let second =
+                        V::from_i8(field(block, at + PANEL)).mul_int(V::splat(CENTRE << 16));
+                    for (level, record) in levels.iter_mut().zip(records) {
+                        *level =
+                            level.add_pairs(first.or(second), record.sums(index * pairs + pair));
+                    }
                 }
                 let factors = factors::<V>(block, &fields);
                 if !coding.minimums {

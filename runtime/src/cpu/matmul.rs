@@ -183,6 +183,13 @@ impl Batch<'_> {
                     values[columns.len()..].fill(0.0);
                     for (chunk, values) in (columns.start / depth..).zip(values.chunks(depth)) {
                         let record = self.record(stage, chunk, row);
+                        // Far from this one's other records, the next row's would each stall a store.
+                        if row + 1 < self.rows.len() {
+                            let bytes = packing.chunk().1;
+                            let mut stream = Stream::range(record.add(bytes), bytes);
+                            stream.spread(bytes, 1);
+                            stream.tick();
+                        }
                         match &packing.layout {
                             Layout::Codes(coding) => codes::quantize::<V>(coding, values, record),
                             #[cfg(target_arch = "x86_64")]

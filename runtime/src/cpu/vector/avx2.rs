@@ -55,6 +55,16 @@ fn dot_fused(sum: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
     pinned(_mm256_dpbusd_avx_epi32(sum, codes, inputs))
 }
 
+#[inline]
+#[target_feature(enable = "avx2,avxvnni")]
+fn add_pairs_fused(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: it only computes. The optimiser would split the intrinsic in two.
+    unsafe {
+        asm!("{{vex}} vpdpwssd {}, {}, {}", inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, options(pure, nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
 /// With the signs moved to the inputs, no pair of products can saturate.
 #[inline]
 #[target_feature(enable = "avx2")]
@@ -140,6 +150,11 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
             both!(dot_fused(self.0, codes.0, inputs.0))
         } else {
             both!(dot_short(self.0, codes.0, inputs.0))
+        };
+        add_pairs(self, a: Self, b: Self) -> Self = if VNNI {
+            both!(add_pairs_fused(self.0, a.0, b.0))
+        } else {
+            self.add_int(a.dot_pairs(b)).0
         };
         dot_wide(self, codes: Self, inputs: Self) -> Self = if VNNI {
             self.dot(codes, inputs).0
