@@ -74,7 +74,8 @@ impl Chat {
         variables["messages"] = json!(self.messages);
         variables["tools"] = json!((!self.tools.is_empty()).then_some(&self.tools));
         escape(&mut variables, tokenizer);
-        variables["add_generation_prompt"] = open_turn.into();
+        let open = &mut variables["add_generation_prompt"];
+        *open = (open_turn && *open != false).into();
         for (name, id) in [("bos_token", config.bos), ("eos_token", config.eos)] {
             variables[name] = id.map(|id| tokenizer.text(id)).unwrap_or_default().into();
         }

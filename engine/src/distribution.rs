@@ -1,7 +1,9 @@
 //! Draws from a row of logits without sorting it.
 //!
 //! Every sampler keeps the tokens at or above some logit, its floor. The row is cut into blocks,
-//! and only blocks whose maximum reaches the floor are read a second time.
+//! and their maxima say which few are worth reading a second time.
+
+use std::cell::LazyCell;
 
 use rand::{Rng, RngExt};
 use tensorkiln_ir::language::Sampling;
@@ -46,27 +48,39 @@ impl<'a> Distribution<'a> {
         if temperature < 1e-5 {
             return self.above(self.maximum).next().map_or(0, |(id, _)| id);
         }
-        let floor = self
+        let lowest = self
             .floor_of_best(top_k)
             .max(self.maximum - NEGLIGIBLE * temperature);
-        let nucleus = (top_p < 1.0).then(|| self.masses(floor, temperature));
-        let likely = self.maximum + min_p.ln() * temperature;
-        let limit = nucleus
-            .as_ref()
-            .map(|masses| f64::from(top_p) * total(masses));
-        let reused = nucleus.filter(|_| likely <= floor);
-        let mut floor = floor.max(likely);
-        let mut masses = reused.unwrap_or_else(|| self.masses(floor, temperature));
+        let peaks = |floor| {
+            self.maxima
+                .iter()
+                .map(move |&peak| self.weight(peak, floor, temperature))
+        };
+        let whole = LazyCell::new(|| total(&self.masses(lowest, temperature)));
+        let mut floor = lowest.max(self.maximum + min_p.ln() * temperature);
+        // Rejection sampling: until a block has been read, its maximum bounds its mass.
+        let mut masses: Vec<f32> = peaks(floor).map(|peak| peak * BLOCK as f32).collect();
         loop {
             let block = pick(&masses, random);
             let logits = self.logits[block * BLOCK..].iter().take(BLOCK);
-            let weights = logits.map(|&logit| self.weight(logit, floor, temperature));
-            let id = block * BLOCK + pick(&weights.collect::<Vec<_>>(), random);
-            let Some(limit) = limit else { return id as u32 };
+            let weights =
+                Vec::from_iter(logits.map(|&logit| self.weight(logit, floor, temperature)));
+            let bound = std::mem::replace(&mut masses[block], total(&weights) as f32);
+            if random.random::<f32>() * bound > masses[block] {
+                continue;
+            }
+            let id = block * BLOCK + pick(&weights, random);
+            if top_p >= 1.0 || self.logits[id] == self.maximum {
+                return id as u32;
+            }
             // A token is in the nucleus unless the better ones fill it. Then draw among those.
             floor = self.logits[id].next_up();
             masses = self.masses(floor, temperature);
-            if floor > self.maximum || total(&masses) < limit {
+            let needed = total(&masses) / f64::from(top_p);
+            let seen = peaks(lowest)
+                .zip(&masses)
+                .map(|(peak, &mass)| peak.max(mass));
+            if needed < total(&seen.collect::<Vec<_>>()) || needed < *whole {
                 return id as u32;
             }
         }

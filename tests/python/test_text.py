@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import pytest
+import tokenizers
 from serving import SMOL, kiln, serve, tiny_model
 from transformers import AutoTokenizer
 
@@ -95,6 +96,53 @@ def test_sentencepiece_gives_the_ids_of_llama_cpp(tmp_path):
     text = "ababa bab  abba     é</s>ab bbb\n"
     peer = Llama(str(file), vocab_only=True, verbose=False)
     assert tokenize(file, text) == peer.tokenize(text.encode(), special=True)
+
+
+def test_a_sentencepiece_folder_becomes_a_gguf_for_llama_cpp(tmp_path):
+    from llama_cpp import Llama
+
+    original = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
+    steps = tokenizers.normalizers
+    original.normalizer = steps.Sequence([steps.Prepend("▁"), steps.Replace(" ", "▁")])
+    special = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, special_tokens=special)
+    original.train_from_iterator([" " + word for word in TEMPLATE.split()], trainer)
+    saved = json.loads(original.to_str())
+    del saved["added_tokens"][3:]
+    folder, file = tiny_model(tmp_path / "folder"), tmp_path / "model.gguf"
+    (folder / "tokenizer.json").write_text(json.dumps(saved))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "add_bos_token": true}')
+    assert kiln("quantize", folder, "f16", "-o", file).returncode == 0
+    text = TEXT + TEMPLATE
+    expected = [1, *original.encode(text).ids]
+    assert tokenize(folder, text) == tokenize(file, text) == expected
+    peer = Llama(str(file), vocab_only=True, verbose=False)
+    assert peer.tokenize(text.encode(), special=True) == expected
+
+
+def test_each_pre_tokenizer_cuts_as_llama_cpp_does(tmp_path):
+    from llama_cpp import Llama
+
+    text = (
+        "We'Ve it's CamelCase\t1234567 3.14 $x+=`y`/\r\n\n  你好世界。ひらがな 한글 ñ नमस्ते (a) !!  "
+    )
+    spelling = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    [(letters, _)] = spelling.pre_tokenize_str(text)
+    # Every stretch of the text is a token, so each word becomes one and any other cut shows.
+    spans = [
+        letters[at : at + size] for size in range(2, 22) for at in range(len(letters) - size + 1)
+    ]
+    spans = list(dict.fromkeys(spans))
+    merges = [f"{span[:cut]} {span[cut:]}" for span in spans for cut in range(1, len(span))]
+    table = (Path(__file__).parents[2] / "models/src/vocabulary/splits.rs").read_text()
+    families = re.findall(r'Family::new\(\s*"([^ "]+)', table)
+    assert len(families) > 15
+    # llama.cpp does not cut Kimi's words at a capital, though the original pattern does.
+    for name in sorted(set(families) - {"kimi-k2"}):
+        keys = {"tokenizer_pre": name, "token_merges": merges}
+        file = write_vocabulary(tmp_path / "v.gguf", "gpt2", spelling.alphabet() + spans, **keys)
+        peer = Llama(str(file), vocab_only=True, verbose=False)
+        assert tokenize(file, text, "--no-special") == peer.tokenize(text.encode(), False), name
 
 
 def test_an_unknown_pre_tokenizer_is_refused(tmp_path):
