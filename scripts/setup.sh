@@ -1,6 +1,6 @@
 # Installs what is missing. `kiln` and `test` source this file.
 #
-# Everything but the C++ compiler, git and Python goes into one folder, which needs no root and
+# Everything but the system's packages goes into one folder, which needs no root and
 # can be deleted at any time.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -21,11 +21,12 @@ once() {
     echo "$key" >"$folder/.done"
 }
 
+# need_system_packages [COMMAND...]: those of any build, and these, which are named as their packages.
 need_system_packages() {
     has cargo || fail "Rust 1.95 or later is needed: install it with rustup"
-    local missing=()
+    local missing=() command
     has c++ || missing+=(g++)
-    has git || missing+=(git)
+    for command in git "$@"; do has "$command" || missing+=("$command"); done
     python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
     ((${#missing[@]})) || return 0
     local sudo=()
@@ -70,7 +71,7 @@ need_shaderc() {
 $mark
 [target.$(rustc --print host-tuple).shaderc]
 rustc-link-search = ['native=$folder']
-rustc-link-lib = ["static=shaderc_combined"]
+rustc-link-lib = ["static=shaderc_combined", "dylib=stdc++"]
 END
 }
 
@@ -97,7 +98,10 @@ install_python() {
         python3 -m venv "$1"
     fi
     need_cmake
-    CMAKE_ARGS=-DLLAVA_BUILD=OFF "$1/bin/python" -m pip install --quiet -r "$root/tests/requirements.txt"
+    # llama.cpp is built for AVX2, since its AMX code crashes when GCC 12 compiles it. Naming the
+    # compilers keeps conda's Python from passing on flags that hide the system's libraries.
+    CC=cc CXX=c++ CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF" \
+        "$1/bin/python" -m pip install --quiet -r "$root/tests/requirements.txt"
 }
 
 # Exports the Python of the tests as KILN_PYTHON.

@@ -53,12 +53,13 @@ pub use embed::Embedder;
 pub use error::{Error, Result};
 pub use loader::Loader;
 pub use report::{
-    Counts, DeviceSummary, Dispatch, Stage, Summary, describe, dispatches, dot, html, keep_extremes, listing, size, snapshot,
+    Counts, DeviceSummary, Dispatch, Stage, Summary, describe, dispatches, dot, html,
+    keep_extremes, listing, size, snapshot,
 };
 pub use shapes::Lengths;
 pub use source::Source;
 pub use target::target;
-pub use tune::{Trial, Trials};
-pub use transcribe::{Segment, Transcriber};
 pub use tensorkiln_passes::Options;
 pub use tensorkiln_runtime::{Artifact, Choice, Context, Executable};
+pub use transcribe::{Segment, Transcriber};
+pub use tune::{Trial, Trials};

@@ -70,6 +70,15 @@ impl Loader {
     /// Loads any source. A language model is built for `limits`, unless a `.kiln` file has fixed
     /// them. Such a file runs as it is if it can, and is compiled again if not.
     pub fn load(&self, source: &Source, limits: &Limits, options: &Options) -> Result<Executable> {
+        self.or_on_cpu(|loader| loader.load_source(source, limits, options))
+    }
+
+    fn load_source(
+        &self,
+        source: &Source,
+        limits: &Limits,
+        options: &Options,
+    ) -> Result<Executable> {
         let mut compiled = None;
         if let Some(artifact) = source.artifact().filter(|_| self.target.is_none()) {
             match artifact.select(&self.device, &self.runtime) {
@@ -117,14 +126,38 @@ impl Loader {
         options: &Options,
     ) -> Result<Executable> {
         let name = model.files().first().and_then(|file| file.to_str());
-        self.run(&Job {
+        let job = Job {
             name: name.unwrap_or_default(),
             graph,
             options,
             files: model.files(),
             weights: &|then| then(model.weights()),
             compiled: None,
-        })
+        };
+        self.or_on_cpu(|loader| loader.run(&job))
+    }
+
+    /// Tries again on the CPU if a GPU that nobody asked for fails.
+    fn or_on_cpu(&self, load: impl Fn(&Loader) -> Result<Executable>) -> Result<Executable> {
+        let free = self.device == Choice::Auto && self.target.is_none();
+        let had_gpu = || {
+            Machine::new(&self.device, self.runtime.device.as_ref())
+                .gpus
+                .is_ok()
+        };
+        match load(self) {
+            Err(Error::Runtime(error))
+                if free && !matches!(error, runtime::Error::Argument(_)) && had_gpu() =>
+            {
+                tracing::warn!("running on the CPU, since the GPU failed: {error}");
+                let device = Choice::Cpu;
+                load(&Loader {
+                    device,
+                    ..self.clone()
+                })
+            }
+            loaded => loaded,
+        }
     }
 
     fn run(&self, job: &Job<'_>) -> Result<Executable> {
@@ -137,21 +170,7 @@ impl Loader {
             }
         };
         let weights = self.weights(job, &program, cache)?;
-        let may_retreat = self.device == Choice::Auto && self.target.is_none() && !gpus.is_empty();
-        match self.start(program, weights, gpus) {
-            Err(error) if may_retreat => {
-                tracing::warn!("running on the CPU, since the GPU failed: {error}");
-                let on_cpu = Loader {
-                    device: Choice::Cpu,
-                    ..self.clone()
-                };
-                on_cpu.run(&Job {
-                    compiled: None,
-                    ..*job
-                })
-            }
-            loaded => loaded,
-        }
+        self.start(program, weights, gpus)
     }
 
     /// A program depends on the graph and not on its weights. If `cache` takes no file, it is

@@ -1,7 +1,7 @@
 //! Times the configurations that fit each kernel of a graph, on a GPU.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tensorkiln_codegen as codegen;
 
@@ -12,6 +12,8 @@ use crate::{Context, Error, Loader, Options, Result, lower};
 
 /// How often a schedule is timed. A kernel's time is its shortest, since cards have slow spells.
 const REPEATS: usize = 5;
+/// An idle card takes this long to reach its full clock.
+const WARM_UP: Duration = Duration::from_millis(700);
 /// How far outputs may be from those of the rules, as a share of their root mean square. Tiers
 /// round activations differently, and a deep model spreads that.
 const TOLERANCE: f64 = 0.1;
@@ -88,6 +90,10 @@ impl Loader {
         let mut trials = Trials::new();
         for (run, lengths) in runs.iter().enumerate() {
             fill(&mut context, lengths)?;
+            let start = Instant::now();
+            while start.elapsed() < WARM_UP {
+                context.run(lengths)?;
+            }
             let mut expected = None;
             for schedule in (run..plan.schedules.len()).step_by(runs.len()) {
                 let times = times(&mut context, schedule, lengths)?;

@@ -54,7 +54,12 @@ pub fn sources(selected: &Selected, target: &Target) -> Result<Vec<String>, Erro
     match device {
         Device::Cpu => (cpu::clif(selected, &target.cpu).map(|clif| vec![clif]))
             .map_err(|reason| Error { device, reason }),
-        Device::Vulkan(gpu) => tensorkiln_shaders::sources(selected, &target.gpus[gpu]).map(|sources| sources.into_iter().map(|source| source.glsl).collect()).map_err(|refusal| Error { device, reason: refusal.0 }),
+        Device::Vulkan(gpu) => tensorkiln_shaders::sources(selected, &target.gpus[gpu])
+            .map(|sources| sources.into_iter().map(|source| source.glsl).collect())
+            .map_err(|refusal| Error {
+                device,
+                reason: refusal.0,
+            }),
     }
 }
 

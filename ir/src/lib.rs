@@ -46,8 +46,8 @@ pub use graph::{Graph, GraphError, Node, Value, WeightError, Weights};
 pub use image::{Interpolation, Window};
 pub use interpret::{Array, Interpreter, evaluate};
 pub use kernel::{
-    Argument, AttentionKernel, Body, Cache, Experts, Extent, Kernel, Layout, Lookup, MatMul, Nest, Part,
-    Prologue, Reduction, Slot, Store,
+    Argument, AttentionKernel, Body, Cache, Experts, Extent, Kernel, Layout, Lookup, MatMul, Nest,
+    Part, Prologue, Reduction, Slot, Store,
 };
 pub use op::{Attention, Function, Number, Op, Pairing, Reducer};
 pub use plan::{

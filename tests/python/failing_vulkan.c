@@ -1,5 +1,6 @@
 /* Stands in for the Vulkan loader at REAL_LOADER. It makes call number FAIL_AT fail, and at exit
- * writes the name of that call and the number of objects that were never destroyed to REPORT. */
+ * writes the name of that call and the number of objects that were never destroyed to REPORT.
+ * With DISCRETE set, every device claims to be a graphics card. */
 
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -55,6 +56,13 @@ static int call(Function real, const char *name, int error, int objects, PARAMET
     }
 FUNCTIONS(WRAPPER)
 
+static void (*real_properties)(void *, int *);
+static void discrete_properties(void *device, int *properties) {
+    enum { DEVICE_TYPE = 4, DISCRETE_GPU = 2 };
+    real_properties(device, properties);
+    properties[DEVICE_TYPE] = DISCRETE_GPU;
+}
+
 static Finder find_for_device;
 static void *get_device_address(void *device, const char *wanted);
 
@@ -64,6 +72,8 @@ static void *wrap(const char *wanted, void *found) {
     FUNCTIONS(REPLACE)
     if (found && !strcmp(wanted, "vkGetDeviceProcAddr"))
         return find_for_device = found, get_device_address;
+    if (found && getenv("DISCRETE") && !strcmp(wanted, "vkGetPhysicalDeviceProperties"))
+        return real_properties = found, discrete_properties;
     return found;
 }
 

@@ -49,19 +49,34 @@ def test_without_a_driver_the_cpu_runs_and_the_reason_is_shown(evaluate, tmp_pat
     assert "Vulkan does not start" in listing.stdout + listing.stderr
 
 
-def test_each_call_of_a_load_and_a_run_may_fail(evaluate, tmp_path):
+@pytest.fixture
+def variables(tmp_path):
+    """What puts the failing loader in place of the real one."""
     source = Path(__file__).with_name("failing_vulkan.c")
     command = ["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libvulkan.so.1"]
     subprocess.run(command, check=True)
     ctypes.CDLL("libvulkan.so.1")
     mapped = Path("/proc/self/maps").read_text().split()
-    variables = {
+    return {
         "REAL_LOADER": next(path for path in mapped if "/libvulkan.so" in path),
         "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}",
         "REPORT": str(tmp_path / "report"),
         # The layers would double the time, and cannot see the calls that fail.
         "KILN_VALIDATE": "0",
     }
+
+
+def test_auto_takes_a_card_and_leaves_it_if_it_fails(evaluate, variables, tmp_path):
+    variables |= {"DISCRETE": "1", "FAIL_AT": "0"}
+    assert "takes vulkan:0" in attempt("devices", env=os.environ | variables).stdout
+    for number in range(1, 40):
+        result = evaluate("auto", variables | {"FAIL_AT": str(number)})
+        if (tmp_path / "report").read_text().startswith("AllocateMemory"):
+            break
+    assert result.returncode == 0 and "since the GPU failed: out of memory" in result.stderr
+
+
+def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables, tmp_path):
     refused = set()
     for number in itertools.count(1):
         result = evaluate("vulkan", variables | {"FAIL_AT": str(number)})

@@ -24,6 +24,9 @@ Examples:
   kiln bench model.gguf -p 0 --depth 0,4096 --sequences 1,16 --json
   kiln bench model.gguf -p 0 --profile";
 
+/// An idle GPU takes this long to reach its full clock.
+const WARM_UP: Duration = Duration::from_millis(700);
+
 /// Time prefill and decoding, in tokens per second
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -152,7 +155,11 @@ pub fn run(args: Args) -> Result<()> {
             }
             *filled = case.depth.max(*filled);
         }
-        case.tokens_per_s = bench.measure(*case, args.repeats)?;
+        case.tokens_per_s = bench.measure(
+            *case,
+            args.repeats,
+            !executable.plan().target.gpus.is_empty(),
+        )?;
         let Case {
             test,
             tokens,
@@ -248,16 +255,19 @@ impl<'a> Bench<'a> {
         &mut self.batch
     }
 
-    fn measure(&mut self, case: Case, repeats: usize) -> Result<f64> {
-        let mut times = Vec::new();
-        for _ in 0..=repeats {
+    fn measure(&mut self, case: Case, repeats: usize, on_gpu: bool) -> Result<f64> {
+        let mut time = || {
             let start = Instant::now();
             for step in case.steps(&self.batch.limits()) {
                 self.push(step, 0).run(false)?;
             }
-            times.push(start.elapsed());
+            anyhow::Ok(start.elapsed())
+        };
+        let mut warm = time()?.min(WARM_UP / 2);
+        while warm < WARM_UP && on_gpu {
+            warm += time()?;
         }
-        let seconds = median(times.split_off(1)).as_secs_f64();
+        let seconds = median((0..repeats).map(|_| time()).collect::<Result<_>>()?).as_secs_f64();
         Ok((case.tokens * case.sequences) as f64 / seconds)
     }
 

@@ -20,8 +20,8 @@ mod serve;
 mod terminal;
 mod text;
 mod tokenize;
-mod tune;
 mod transcribe;
+mod tune;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;

@@ -1,0 +1,175 @@
+//! What the compiler makes of a small model, for machines that need not be here.
+//!
+//! After a change that is meant, `INSTA_UPDATE=always` rewrites the files in `snapshots/`.
+
+use std::process::Command;
+
+use insta::assert_snapshot;
+use tensorkiln::ir::language::Limits;
+use tensorkiln::ir::{Bucket, Builder, DType, Device, Graph, Target, Type};
+use tensorkiln::models::Model;
+use tensorkiln::models::gguf::{Metadata, header};
+use tensorkiln::{Options, Stage, Summary, listing, lower, snapshot};
+
+/// A Llama with the formats of a Q4_K_M file. Lowering reads no weights, so they are a hole.
+fn llama(layers: u32) -> Graph {
+    let (width, hidden, vocabulary) = (1024, 3072, 2048);
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", "llama".to_string());
+    metadata.set("llama.attention.layer_norm_rms_epsilon", 1e-5f32);
+    for (key, value) in [
+        ("block_count", layers),
+        ("context_length", 2048),
+        ("embedding_length", width),
+        ("feed_forward_length", hidden),
+        ("attention.head_count", 16),
+        ("attention.head_count_kv", 4),
+    ] {
+        metadata.set(&format!("llama.{key}"), value);
+    }
+    let mut tensors = Vec::new();
+    let mut add = |name: &str, dtype: &str, shape: &[u32]| {
+        let shape = shape.iter().map(|&length| length as usize);
+        tensors.push((
+            format!("{name}.weight"),
+            Type::new(dtype.parse().unwrap(), shape),
+        ));
+    };
+    add("token_embd", "q6_k", &[vocabulary, width]);
+    add("output_norm", "f32", &[width]);
+    for layer in 0..layers {
+        for (name, dtype, shape) in [
+            ("attn_norm", "f32", &[width][..]),
+            ("attn_q", "q4_k", &[width, width]),
+            ("attn_k", "q4_k", &[width / 4, width]),
+            ("attn_v", "q6_k", &[width / 4, width]),
+            ("attn_output", "q4_k", &[width, width]),
+            ("ffn_norm", "f32", &[width]),
+            ("ffn_gate", "q4_k", &[hidden, width]),
+            ("ffn_up", "q4_k", &[hidden, width]),
+            ("ffn_down", "q6_k", &[width, hidden]),
+        ] {
+            add(&format!("blk.{layer}.{name}"), dtype, shape);
+        }
+    }
+    let listed = Vec::from_iter(tensors.iter().map(|(name, ty)| (name, ty.clone())));
+    let header = header(&metadata, &listed).unwrap();
+    let file = tempfile::NamedTempFile::with_suffix(".gguf").unwrap();
+    std::fs::write(&file, &header).unwrap();
+    let data: usize = tensors.iter().map(|(_, ty)| ty.bytes()).sum();
+    file.as_file()
+        .set_len((header.len().next_multiple_of(32) + data) as u64)
+        .unwrap();
+    let model = Model::open(file.path().to_str().unwrap()).unwrap();
+    model.graph(&Limits::new(2048, 1)).unwrap()
+}
+
+fn buckets(tokens: &[usize]) -> Options {
+    Options {
+        buckets: Vec::from_iter(tokens.iter().map(|&tokens| Bucket(vec![tokens, 1, 1]))),
+        ..Options::default()
+    }
+}
+
+fn target(name: &str) -> Target {
+    Target::built_in(name).unwrap()
+}
+
+#[test]
+fn stages() {
+    let graph = llama(2);
+    assert_snapshot!("graph", graph.to_string());
+    for name in ["avx2", "vulkan-min", "h100"] {
+        let text =
+            |stage, tokens| snapshot(&graph, &target(name), stage, &buckets(tokens)).unwrap();
+        assert_snapshot!(format!("fused-{name}"), text(Stage::Fused, &[1]));
+        assert_snapshot!(format!("plan-{name}"), text(Stage::Plan, &[1, 512]));
+    }
+}
+
+#[test]
+fn tiles_follow_the_shared_memory() {
+    let graph = llama(2);
+    let plans = [16, 32, 48].map(|kibibytes| {
+        let mut target = target("h100");
+        target.gpus[0].shared_memory = kibibytes << 10;
+        let plan = lower(&graph, &target, &buckets(&[512])).unwrap();
+        assert_snapshot!(format!("plan-h100-{kibibytes}k"), listing(&plan));
+        Vec::from_iter(plan.kernels.iter().map(|k| (k.config.tier, k.config.tile)))
+    });
+    assert!(plans[0] != plans[1] && plans[1] != plans[2]);
+}
+
+#[test]
+fn decoding_takes_at_most_six_dispatches_a_layer_and_stays_on_one_device() {
+    let graphs = [llama(2), llama(3)];
+    for name in Target::NAMES {
+        let summary =
+            |graph| Summary::new(&lower(graph, &target(name), &buckets(&[1, 512])).unwrap());
+        let [two, three] = graphs.each_ref().map(summary);
+        let layer = three.decode.dispatches - two.decode.dispatches;
+        assert!(layer <= 6, "{name}: {layer} dispatches");
+        assert_eq!(three.notes, [""; 0], "{name}");
+    }
+}
+
+/// Recursion would overflow the stack here, and a quadratic pass would take many minutes.
+#[test]
+fn a_graph_of_100_000_nodes_lowers() {
+    let [short, long] = [10, 10_000].map(|layers| {
+        let builder = Builder::default();
+        let x = builder.input("x", Type::new(DType::F32, [2, 32]));
+        let mut x = (0..5 * layers).fold(x, |x, _| x.sin());
+        for layer in 0..layers {
+            let w = builder.weight(&format!("w{layer}"), Type::new(DType::F16, [32, 32]));
+            x = x + x.abs().matmul(w).cos();
+        }
+        builder.output("y", x);
+        lower(
+            &builder.finish().unwrap(),
+            &target("avx2"),
+            &Options::default(),
+        )
+        .unwrap()
+    });
+    assert_eq!(long.constants.len(), 10_000);
+    // Equal layers share their kernels and their memory.
+    assert!(long.kernels.len() < 2 * short.kernels.len());
+    assert_eq!(
+        long.scratch_bytes(Device::Cpu),
+        short.scratch_bytes(Device::Cpu)
+    );
+}
+
+#[test]
+fn the_runtime_and_the_engine_link_no_compiler() {
+    let tree = |package| {
+        let arguments = [
+            "tree",
+            "--locked",
+            "--edges=normal",
+            "--all-features",
+            "--package",
+            package,
+        ];
+        let output = Command::new(env!("CARGO"))
+            .args(arguments)
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let [whole, light @ ..] = ["tensorkiln", "tensorkiln-runtime", "tensorkiln-engine"].map(tree);
+    for compiler in [
+        "shaderc",
+        "cranelift",
+        "tensorkiln-passes",
+        "tensorkiln-shaders",
+    ] {
+        assert!(whole.contains(compiler));
+        assert!(
+            light.iter().all(|tree| !tree.contains(compiler)),
+            "{compiler}"
+        );
+    }
+}
