@@ -36,6 +36,7 @@ TABLES = {
         ),
         "llama-3.2-1b:q4_k_m": "decode,prefill:512",
         "qwen3-0.6b:q8_0": "decode",
+        "qwen3-30b-a3b:q4_k_m": "decode,prefill:512",
     },
 }
 
