@@ -10,58 +10,7 @@ use tensorkiln_ir::{
 };
 
 /// Every op, with every kind of attribute.
-const EVERY_OP: &str = r#"
-symbol tokens <= 5
-%x = input name="x \"quoted\" # é" : f32[tokens, 2, 32]
-%ids = input name="ids" : i32[tokens]
-%w = weight name="w" : q8_0[6, 32]
-%cache = state name="cache" : f16[2, 4, 2, 32]
-%c = constant values=[1.5, "-inf", "NaN", -0.0, 1e-300] : f32[5]
-%count = iota : i32[2]
-%table = reshape %count : i32[1, 2]
-%p = permute %x axes=[1, 0, 2]
-%s = slice %x axis=2 start=1 step=3 : f32[tokens, 2, 4]
-%b = broadcast %c : f32[3, 5]
-%half = cast %x : bf16[tokens, 2, 32]
-%r = reduce %x by="max"
-%j = concat %x %s axis=2
-%g = gather %w %ids
-%next = scatter %cache %ids %half
-%m = matmul %x %w
-%n = rms_norm %m epsilon=1e-5
-%l = layer_norm %n epsilon=0.1
-%soft = softmax %l
-%best = argmax %soft
-%a1 = sigmoid %x
-%a2 = silu %a1
-%a3 = tanh %a2
-%a4 = gelu %a3
-%a5 = gelu_tanh %a4
-%less = less_equal %x %a5
-%pick = select %less %x %a1
-%angles = slice %g axis=1 start=0 step=1 : f32[tokens, 8]
-%turned = rope %x %angles %angles pairing="halves"
-%y = attention %turned %next %next %table %ids %ids scale=0.5 window=3
-%d1 = clamp %x min="-inf" max=2
-%d2 = gated %x activation="relu"
-%d3 = pad %x axis=1 before=1 after=2
-%d4 = repeat %x axis=2 times=2
-%d5 = accumulate %x %s start=[0, 0, 7]
-%d6 = group_norm %x groups=2 epsilon=1e-5
-%d7 = causal_mask %x past=3
-%d8 = alibi %p max_bias=8 past=0
-%d9 = cumulative_sum %x
-%e1 = argsort %x
-%e2 = top_k %x k=3
-%e3 = im2col %x size=[3] stride=[2] padding=[1] dilation=[2]
-%f = weight name="filters" : f32[4, 2, 3]
-%e4 = convolve %x %f size=[3]
-%e5 = max_pool %x size=[2, 2]
-%e6 = upscale %x size=[3, 40] mode="cubic"
-%e7 = timestep_embedding %ids size=7 max_period=10000
-output "y" = %y
-output "best" = %best
-"#;
+const EVERY_OP: &str = include_str!("every_op.txt");
 
 #[test]
 fn printing_and_parsing_are_inverses() {
