@@ -286,7 +286,24 @@ impl Exprs {
         let (mut whole, rest): (Terms, Terms) = terms.into_iter().partition(|t| t.1 % by == 0);
         whole.iter_mut().for_each(|term| term.1 /= by);
         let mut remainder = self.sum(&rest, offset % by);
-        if self.range(remainder).1 >= by {
+        let carries = self.range(remainder).1 >= by;
+        let stops_carry = |&step: &i64| {
+            let low = rest.iter().filter(|term| term.1 % step != 0);
+            let highest: i64 = low.map(|term| term.1 * self.range(term.0).1).sum();
+            step > 1 && by % step == 0 && highest + offset % step < step
+        };
+        if let Some(step) = rest
+            .iter()
+            .map(|term| term.1)
+            .find(stops_carry)
+            .filter(|_| carries)
+        {
+            // `(128 * row + column) / 4096` does not depend on a column that is below 128.
+            let (high, low) = self.divide(remainder, step as usize);
+            let (carry, middle) = self.divide(high, divisor / step as usize);
+            whole.push((carry, 1));
+            remainder = self.sum(&[(middle, step), (low, 1)], 0);
+        } else if carries {
             let (carry, of) = match self[remainder] {
                 Expr::Quotient(inner, first) => (Expr::Quotient(inner, first * divisor), remainder),
                 Expr::Remainder(inner, first) if first % divisor == 0 => (
