@@ -42,6 +42,8 @@ pub(crate) fn place(
         notes: Vec::new(),
     };
     let mut waiting = units(graph, tasks);
+    // A step reads little of the experts' weights, so they take the room that the rest leaves.
+    waiting.sort_by_key(|unit| matches!(&tasks[unit[0]].kernel.body, Body::MatMul(matmul) if matmul.experts.is_some()));
     for (index, gpu) in target.gpus.iter().enumerate() {
         let device = Device::Vulkan(index);
         let mut refusals = BTreeSet::new();
