@@ -262,8 +262,7 @@ fn mapped(function: Function, y: f64, a: (f64, f64), b: (f64, f64), c: (f64, f64
     let rounding = if exact { 0.0 } else { square(SINGLE * y) };
     match function {
         Add | Sub => va + vb + rounding,
-        // Factors often share their error, as a gate and its value do.
-        Mul => square(b.abs() * va.sqrt() + a.abs() * vb.sqrt()) + va * vb + rounding,
+        Mul => square(b) * va + square(a) * vb + va * vb + rounding,
         Div if within_reach(b, vb) => UNBOUNDED,
         Div => (va + square(y) * vb) / square(b) + square(SINGLE * y),
         Min | Max if within_reach(a - b, va + vb) => va.max(vb),
