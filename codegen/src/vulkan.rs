@@ -26,5 +26,6 @@ fn launch(source: &Source) -> Result<Launch, shaderc::Error> {
     Ok(Launch {
         spirv: compiled.as_binary().to_vec(),
         groups: source.groups,
+        chained: source.chained,
     })
 }

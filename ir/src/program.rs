@@ -12,6 +12,10 @@ pub struct Launch {
     pub spirv: Vec<u32>,
     /// The workgroups along each axis.
     pub groups: [u32; 3],
+    /// Whether it waits for earlier chained dispatches by itself, with no barrier. Then two more
+    /// addresses and a count follow the arguments: see `chain.glsl`.
+    #[serde(default)]
+    pub chained: bool,
 }
 
 /// The generated functions of one CPU kernel.

@@ -95,6 +95,9 @@ pub struct Gpu {
     /// Whether a 16x8x16 cooperative matrix is spread over a subgroup as in NVIDIA's `mma`
     /// instruction. Vulkan leaves this open; where it is known, operands skip shared memory.
     pub fragments: bool,
+    /// Whether all workgroups of a dispatch start before any of the next. Vulkan does not promise
+    /// it; where it is known, short dispatches wait for each other with no barrier between them.
+    pub in_order: bool,
     /// How many multiprocessors there are to fill.
     pub units: usize,
     /// How fast memory is read, in GB/s.
@@ -122,6 +125,7 @@ impl Default for Gpu {
             f16: false,
             coopmat: Vec::new(),
             fragments: false,
+            in_order: false,
             units: 16,
             bandwidth: 40,
             gigaflops: 400,

@@ -218,7 +218,14 @@ impl Context {
             match segment {
                 Segment::Cpu(calls) => self.run_calls(calls, lengths)?,
                 Segment::Gpu(gpu, recording) => {
-                    self.gpus[*gpu].run(recording, lengths, wanted, self.canceller.as_ref())?
+                    let result =
+                        self.gpus[*gpu].run(recording, lengths, wanted, self.canceller.as_ref());
+                    if let Err(Error::Vulkan(_)) = result {
+                        // The session may record differently now.
+                        self.prepared.fill_with(|| None);
+                        return result;
+                    }
+                    result?
                 }
             }
         }

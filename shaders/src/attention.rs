@@ -180,6 +180,11 @@ pub(crate) fn build<'j>(
             ("K", 16),
             ("FRAGMENTS", 1),
             ("HIGH", tile.reuse),
+            ("OWN_ROWS", if tile.rows <= 8 { 1 } else { 2 * tile.reuse }),
+            (
+                "CARRIED",
+                ((key_size + value_size) / 8).div_ceil(subgroups / slices),
+            ),
             ("STAGED", tile.staged.into()),
         ])
     } else {
@@ -209,7 +214,11 @@ pub(crate) fn build<'j>(
     };
     let elements = a.kv_heads * shape.context * (key_size + value_size);
     Ok(Built {
-        shaders: vec![shader.define("SLICES", slices)],
+        shaders: vec![
+            shader
+                .define("SLICES", slices)
+                .chain(!tile.staged && a.tokens.bound(job.bucket) <= crate::matmul::FEW_ROWS),
+        ],
         workspace_bytes: 4 * counters * tile.split * tile.rows * (value_size + 2),
         counters,
         bytes_read: 2 * elements * a.sequences.bound(job.bucket),

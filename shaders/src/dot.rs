@@ -77,7 +77,7 @@ fn streaming(product: &Product<'_>) -> Vec<Tile> {
             .div_ceil(units * (RESIDENT_THREADS / tile.threads));
         let items = (tile.columns / 8 * tile.split).div_ceil(tile.threads / 32);
         let span = depth.div_ceil(tile.split);
-        let rounds = span / unroll(product, tile);
+        let rounds = span.div_ceil(unroll(product, tile));
         let preparing = rows * (32 * depth).div_ceil(tile.threads);
         let per_group = items * (2 * span + rounds + 1) + if tile.staged { 0 } else { preparing };
         waves * (per_group + 4) + if tile.staged { 16 } else { 0 }
@@ -117,10 +117,12 @@ fn tiled(product: &Product<'_>) -> Vec<Tile> {
 fn unroll(product: &Product<'_>, tile: Tile) -> usize {
     let span = product.tiles.div_ceil(tile.split);
     let most = (LOADING_WORDS / (tile.reuse * product.strip_words())).max(1);
-    (1..=most)
-        .rev()
-        .find(|&count| span.is_multiple_of(count))
-        .unwrap_or(1)
+    // Two tiles share the factors of a block.
+    if span <= most {
+        span
+    } else {
+        (most / 2 * 2).max(1)
+    }
 }
 
 pub(crate) fn build<'j>(
@@ -186,6 +188,7 @@ pub(crate) fn build<'j>(
             tile.rows * vectors,
         )
         .shared("float", "scales", tile.rows)
+        .chain(product.streams())
         .exchange(reduces);
     Ok(Built {
         shaders: vec![shader],

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `glsl/` | the templates |
 //! | `shader` | fills a template: constants, shared memory, hooks and the grid |
+//! | `unroll` | writes out the loops that a driver must not keep |
 //! | `expression`, `hooks` | a kernel's expressions as GLSL functions |
 //! | `layout` | how weights are packed |
 //! | `loops`, `lookup`, `attention` | the tiles and the shaders of those kernels |
@@ -23,6 +24,7 @@ mod loops;
 mod matmul;
 mod matrix;
 mod shader;
+mod unroll;
 
 use tensorkiln_ir::{
     Backend, Body, Bucket, CacheRole, Config, Gpu, Kernel, Matrix, Refusal, Selected, Tier, Tile,

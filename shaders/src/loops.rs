@@ -72,7 +72,7 @@ pub(crate) fn build<'j>(job: Job<'j>, nests: &[Nest], tile: Tile) -> Result<Buil
         .map(|nest| rows(nest) * row_elements(nest))
         .sum();
     Ok(Built {
-        shaders: vec![shader],
+        shaders: vec![shader.chain(elements <= 1 << 19)],
         bytes_read: 8 * elements,
         ..Built::default()
     })

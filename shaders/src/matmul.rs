@@ -7,7 +7,7 @@ use crate::shader::Shader;
 use crate::{Built, Job, Tiles, dot, hooks, matrix, require};
 
 /// Up to this many rows, dot products keep up with the memory, and matrices would be mostly empty.
-const FEW_ROWS: usize = 4;
+pub(crate) const FEW_ROWS: usize = 4;
 
 /// A matmul that is being fitted.
 pub(crate) struct Product<'j> {

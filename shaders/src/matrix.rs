@@ -65,7 +65,7 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
     let mut costs = Vec::new();
     let powers = [1, 2, 4, 8];
     for (high, wide, down, across, split, staged) in iproduct!(
-        powers,
+        [1, 2, 3, 4, 8],
         [1, 2, 3, 4, 6, 8],
         [1, 2],
         powers,
@@ -190,7 +190,18 @@ pub(crate) fn build<'j>(
             ("ACROSS", across),
             ("HIGH", tile.reuse),
             ("WIDE", wide),
-            ("AHEAD", (8 / tile.reuse).max(1)),
+            (
+                "AHEAD",
+                if tile.staged {
+                    1
+                } else {
+                    1 << (8 / tile.reuse).max(1).ilog2()
+                },
+            ),
+            (
+                "CARRIED",
+                (chunk * operands).div_ceil(tile.threads / subgroup),
+            ),
         ])
         .define(
             "WHOLE_BANDS",

@@ -4,6 +4,7 @@ use std::fmt::Display;
 
 use tensorkiln_ir::Extent;
 
+use crate::unroll::unrolled;
 use crate::{Job, hooks};
 
 macro_rules! templates {
@@ -16,6 +17,7 @@ const TEMPLATES: &[(&str, &str)] = templates![
     "attention",
     "attention_common",
     "attention_fragments",
+    "chain",
     "common",
     "dot",
     "dot_input",
@@ -41,6 +43,8 @@ pub struct Source {
     pub glsl: String,
     /// The workgroups along each axis.
     pub groups: [u32; 3],
+    /// See [`Launch::chained`](tensorkiln_ir::Launch).
+    pub chained: bool,
 }
 
 pub(crate) struct Shader<'j> {
@@ -48,6 +52,7 @@ pub(crate) struct Shader<'j> {
     template: &'static str,
     threads: usize,
     groups: usize,
+    chained: bool,
     defines: Vec<String>,
     /// The size of an element, the count and the declaration of each shared array.
     shared: Vec<(usize, usize, String)>,
@@ -60,6 +65,7 @@ impl<'j> Shader<'j> {
             template,
             threads,
             groups,
+            chained: false,
             defines: Vec::new(),
             shared: Vec::new(),
         };
@@ -71,6 +77,13 @@ impl<'j> Shader<'j> {
             ("GROUPS_X", x),
             ("GROUPS_Y", y),
         ])
+    }
+
+    /// Does without barriers if the dispatch is `short`. That saves a microsecond or two, but its
+    /// inputs are not cached, and each workgroup spends some time on the counter.
+    pub(crate) fn chain(mut self, short: bool) -> Self {
+        self.chained = short && self.job.gpu.in_order && self.groups <= 4 * self.job.gpu.units;
+        self
     }
 
     pub(crate) fn define(mut self, name: &str, value: impl Display) -> Self {
@@ -148,11 +161,14 @@ impl<'j> Shader<'j> {
     }
 
     pub(crate) fn source(&self) -> Source {
-        let mut glsl = format!("#version 460\n{}", self.defines.concat());
+        let (chained, defines) = (u8::from(self.chained), self.defines.concat());
+        let mut glsl = format!("#version 460\n#define CHAINED {chained}\n{defines}");
         self.expand(self.template, &mut glsl);
+        let glsl = unrolled(&glsl);
         Source {
             glsl,
             groups: self.grid().map(|count| count as u32),
+            chained: self.chained,
         }
     }
 
@@ -199,7 +215,7 @@ pub(crate) fn table(name: &str, values: impl IntoIterator<Item = impl Display>) 
 /// An extent in this run, as a `uint`.
 pub(crate) fn length(job: Job<'_>, extent: Extent) -> String {
     match extent.symbol.filter(|&symbol| job.bucket.0[symbol] > 1) {
-        Some(symbol) => format!("({}u * Words(lengths).at[{symbol}])", extent.factor),
+        Some(symbol) => format!("({}u * Lengths(lengths).at[{symbol}])", extent.factor),
         None => format!("{}u", extent.factor),
     }
 }

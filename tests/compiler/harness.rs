@@ -147,6 +147,13 @@ impl<'c> Checker<'c> {
 
     /// Makes every run of the case in a new context.
     pub fn run(&self, compiled: &Compiled, threads: usize) -> Result<Results, runtime::Error> {
+        self.run_in(&mut Self::context(compiled, threads)?, compiled)
+    }
+
+    pub fn context(
+        compiled: &Compiled,
+        threads: usize,
+    ) -> Result<runtime::Context, runtime::Error> {
         let plan = &compiled.program.plan;
         let device = |_| GPU.as_ref().expect("the target has a GPU").0;
         let options = runtime::Options {
@@ -155,10 +162,17 @@ impl<'c> Checker<'c> {
             ..Default::default()
         };
         let (program, weights) = (compiled.program.clone(), compiled.weights.clone());
-        let mut context = Executable::load(program, weights, &options)?.context()?;
+        Executable::load(program, weights, &options)?.context()
+    }
+
+    pub fn run_in(
+        &self,
+        context: &mut runtime::Context,
+        compiled: &Compiled,
+    ) -> Result<Results, runtime::Error> {
         let steps = self.case.steps.iter();
         steps
-            .map(|step| run_step(&mut context, plan, step))
+            .map(|step| run_step(context, &compiled.program.plan, step))
             .collect()
     }
 

@@ -65,6 +65,7 @@ pub type Reduction = fn(&mut Gpu);
 /// Each way in which another GPU may be smaller.
 pub const REDUCTIONS: &[(&str, Reduction)] = &[
     ("no-fragments", |gpu| gpu.fragments = false),
+    ("no-chains", |gpu| gpu.in_order = false),
     ("no-coopmat", no_coopmat),
     ("no-dot", |gpu| gpu.integer_dot = false),
     ("no-subgroups", |gpu| {

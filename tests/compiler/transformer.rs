@@ -119,6 +119,29 @@ fn split_over_devices() {
 }
 
 #[test]
+fn a_chain_that_stalls_fails_once_and_then_has_barriers() {
+    let Some((_, gpu)) = GPU.as_ref().filter(|(_, gpu)| gpu.in_order) else {
+        return eprintln!("SKIPPED: no device chains its dispatches");
+    };
+    let case = transformer("stalled", "q8_0", 1);
+    let mut checker = Checker::new(&case);
+    let mut compiled = checker
+        .compile(&Machine::with_gpus("vulkan", vec![gpu.clone()]))
+        .unwrap();
+    // Those that claim to count their workgroups, and do not, leave the others waiting.
+    for code in &mut compiled.program.code {
+        if let tensorkiln::ir::Code::Vulkan(launches) = code {
+            launches.iter_mut().for_each(|launch| launch.chained = true);
+        }
+    }
+    let mut context = Checker::context(&compiled, 1).unwrap();
+    let error = checker.run_in(&mut context, &compiled).unwrap_err();
+    assert!(error.to_string().contains("gave up waiting"), "{error}");
+    let results = checker.run_in(&mut context, &compiled).unwrap();
+    checker.judge(&compiled.program.plan, &results).unwrap();
+}
+
+#[test]
 fn any_number_of_threads_gives_the_same_bits() {
     let case = transformer("threads", "q4_k", 2);
     let checker = Checker::new(&case);

@@ -60,6 +60,11 @@ impl DeviceInfo {
         ];
         let features = [
             ("integer dot products", wanted.integer_dot, gpu.integer_dot),
+            (
+                "dispatches that start in order",
+                wanted.in_order,
+                gpu.in_order,
+            ),
             ("f16 arithmetic", wanted.f16, gpu.f16),
             (
                 "NVIDIA's layout of cooperative matrices",
@@ -236,6 +241,10 @@ pub(super) fn probe(
     let pinned_threads =
         |size: usize| size.saturating_mul(sizes.max_compute_workgroup_subgroups as usize);
     let gpu = Gpu {
+        // Only those on which it has been run.
+        in_order: ["NVIDIA H100", "NVIDIA H200", "llvmpipe"]
+            .iter()
+            .any(|known| name.starts_with(known)),
         name,
         memory: memory(instance, physical, &budget),
         max_buffer: general.max_memory_allocation_size.min(4 << 30) as usize - (2 << 20),

@@ -10,7 +10,7 @@ use tensorkiln_ir::{Buffer, Device, Extent, Home, Program, Schedule, Step};
 use super::Session;
 use super::buffer::Spot;
 use super::device::{Owned, Timeline};
-use super::resident::{Addresses, launches};
+use super::resident::{Constants, launches};
 use super::session::aligned;
 use crate::{Canceller, Error};
 
@@ -130,6 +130,7 @@ impl Session {
             schedule,
             staged: aligned(self.lengths.bytes),
             nanoseconds: 0,
+            chain: Chain::default(),
         };
         if timed {
             recorder.start_timing(steps.len())?;
@@ -144,7 +145,7 @@ impl Session {
             let copies = epoch.iter().any(|step| kernel_of(step).is_none());
             // The first uploads need not wait for the lengths.
             if index > 0 || epoch.iter().any(|step| kernel_of(step).is_some()) {
-                device.barrier(recorder.commands, copied || copies);
+                recorder.order(copied || copies);
                 copied = false;
             }
             copied |= copies;
@@ -173,11 +174,39 @@ struct Recorder<'r> {
     staged: usize,
     /// The estimated work in `commands`.
     nanoseconds: u64,
+    chain: Chain,
+}
+
+/// What decides whether a barrier of the plan has to be one on the device.
+#[derive(Default)]
+struct Chain {
+    /// The workgroups of all chained dispatches so far.
+    started: u32,
+    /// Those of them that the next has to wait for.
+    turn: u32,
+    /// Whether a dispatch since the last barrier does not count its workgroups.
+    uncounted: bool,
+    /// Whether a barrier has been left out, which a dispatch that does not wait would need.
+    owed: bool,
 }
 
 impl Recorder<'_> {
     fn device(&self) -> &super::device::Device {
         &self.recording.pool.device
+    }
+
+    /// Makes what follows wait for all before it.
+    fn order(&mut self, copies: bool) {
+        (self.chain.turn, self.chain.owed) = (self.chain.started, true);
+        if copies || self.chain.uncounted || self.recording.timed.is_some() || self.session.stalled
+        {
+            self.barrier(copies);
+        }
+    }
+
+    fn barrier(&mut self, copies: bool) {
+        self.device().barrier(self.commands, copies);
+        (self.chain.turn, self.chain.uncounted, self.chain.owed) = (0, false, false);
     }
 
     /// Records steps that do not depend on each other.
@@ -211,7 +240,13 @@ impl Recorder<'_> {
         else {
             return Ok(());
         };
-        let mut addresses = Addresses::default();
+        let session = self.session;
+        let mut constants = Constants {
+            progress: Spot(&session.lengths, session.progress()).address(),
+            alarm: Spot(&session.alarm, 0).address(),
+            ..Constants::default()
+        };
+        let addresses = &mut constants.addresses;
         addresses[0] = Spot(&self.session.lengths, 0).address();
         let places = [workspace, counters]
             .into_iter()
@@ -221,7 +256,7 @@ impl Recorder<'_> {
                 self.session.spot(&self.schedule.buffers[place]).address()
             });
         }
-        let (resident, commands) = (&self.session.resident, self.commands);
+        let (resident, commands) = (&session.resident, self.commands);
         let (device, pipelines) = (&resident.device, resident.pipelines(self.program, kernel)?);
         self.timestamp(0);
         for (index, (launch, pipeline)) in launches(self.program, kernel)
@@ -230,9 +265,19 @@ impl Recorder<'_> {
             .enumerate()
         {
             if index > 0 {
-                device.barrier(commands, false);
+                self.order(false);
             }
-            let ([x, y, z], bytes) = (launch.groups, bytemuck::bytes_of(&addresses));
+            if self.chain.owed && !launch.chained {
+                self.barrier(false);
+            }
+            let [x, y, z] = launch.groups;
+            constants.turn = self.chain.turn;
+            if launch.chained {
+                self.chain.started += x * y * z;
+            } else {
+                self.chain.uncounted = true;
+            }
+            let bytes = &bytemuck::bytes_of(&constants)[..Constants::bytes(launch.chained)];
             // SAFETY: `commands` is being recorded, and the pipeline has this layout.
             unsafe {
                 device.raw.cmd_bind_pipeline(

@@ -10,8 +10,28 @@ use super::buffer::{Buffer, Mover, PIECE, Spot};
 use super::device::{Device, Owned};
 use crate::{Error, Options, Weights};
 
-/// The addresses that a shader is given: the lengths, the workspace, the counters, the arguments.
-pub(super) type Addresses = [u64; 3 + Kernel::MAX_ARGUMENTS];
+/// A shader's push constants, as `common.glsl` declares them.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Constants {
+    /// The lengths, the workspace, the counters, then the arguments.
+    pub(super) addresses: [u64; 3 + Kernel::MAX_ARGUMENTS],
+    pub(super) progress: u64,
+    pub(super) alarm: u64,
+    pub(super) turn: u32,
+    pub(super) padding: u32,
+}
+
+impl Constants {
+    /// The bytes in use. Not every device has room for more than the addresses.
+    pub(super) fn bytes(chained: bool) -> usize {
+        if chained {
+            size_of::<Self>()
+        } else {
+            std::mem::offset_of!(Self, progress)
+        }
+    }
+}
 
 type Pipelines = Vec<Owned<vk::Pipeline>>;
 
@@ -90,9 +110,9 @@ impl Resident {
 
         let ranges = [vk::PushConstantRange::default()
             .stage_flags(vk::ShaderStageFlags::COMPUTE)
-            .size(size_of::<Addresses>() as u32)];
+            .size(Constants::bytes(wanted.in_order) as u32)];
         let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&ranges);
-        // SAFETY: every device has 128 bytes of push constants.
+        // SAFETY: every device has 128 bytes of push constants, and those that start in order have 256.
         let layout = unsafe { device.raw.create_pipeline_layout(&info, None) }?;
         Ok(Resident {
             layout: device.own(layout, ash::Device::destroy_pipeline_layout),

@@ -12,7 +12,12 @@ use crate::{Canceller, Error};
 
 pub(crate) struct Session {
     pub(super) resident: Arc<Resident>,
+    /// The lengths, then the count of a chain's finished workgroups, which is 0 in `staging`.
     pub(super) lengths: Buffer,
+    /// A word that a chain sets if it gives up waiting.
+    pub(super) alarm: Buffer,
+    /// Whether that has happened. What is recorded from then on has all its barriers.
+    pub(super) stalled: bool,
     /// The lengths, then the data of each transfer of the segment that is running.
     pub(super) staging: Buffer,
     scratch: Buffer,
@@ -37,7 +42,7 @@ impl Session {
             mine.map(|[from, _]| aligned(from.bytes.bound(&schedule.bucket)))
                 .sum::<usize>()
         });
-        let lengths = size_of::<u32>() * plan.symbols.len();
+        let lengths = aligned(size_of::<u32>() * plan.symbols.len()) + size_of::<u32>();
         let states = plan
             .states
             .iter()
@@ -47,11 +52,13 @@ impl Session {
             states.map(|(index, state)| Ok((index, Buffer::local(device, state.ty.bytes())?)));
         let session = Session {
             lengths: Buffer::local(device, lengths)?,
+            alarm: Buffer::staging(device, size_of::<u32>())?,
             staging: Buffer::staging(device, aligned(lengths) + staged.max().unwrap_or(0))?,
             scratch: Buffer::local(device, plan.scratch_bytes(name))?,
             counters: Buffer::local(device, plan.counter_bytes(name))?,
             states: states.collect::<Result<_, Error>>()?,
             timeline: Timeline::new(device)?,
+            stalled: false,
             bound: HashMap::new(),
             resident: resident.clone(),
         };
@@ -87,7 +94,30 @@ impl Session {
             // SAFETY: the staging buffer starts with a word per symbol, and the device is idle.
             unsafe { staged.add(symbol).write(length as u32) };
         }
-        recording.run(&mut self.timeline, lengths, wanted, canceller)
+        let alarm = Spot(&self.alarm, 0).mapped().cast::<u32>();
+        // SAFETY: both words are inside their buffers, and the device is idle.
+        unsafe {
+            Spot(&self.staging, self.progress())
+                .mapped()
+                .cast::<u32>()
+                .write(0);
+            alarm.write(0);
+        }
+        recording.run(&mut self.timeline, lengths, wanted, canceller)?;
+        // SAFETY: as above.
+        if unsafe { alarm.read() } == 0 {
+            return Ok(());
+        }
+        self.stalled = true;
+        Mover::new(&self.resident.device, 0)?.zero([&self.counters].into_iter())?;
+        Err(Error::Vulkan(
+            "a dispatch gave up waiting for an earlier one; later runs use barriers".into(),
+        ))
+    }
+
+    /// Where in `lengths` a chain counts.
+    pub(super) fn progress(&self) -> usize {
+        self.lengths.bytes - size_of::<u32>()
     }
 
     pub(crate) fn read_state(&self, index: usize) -> Result<Vec<u8>, Error> {

@@ -86,7 +86,7 @@ void attend(Run run, uint first) {
 
 void main() {
     if (GROUP >= ROW_GROUPS * SPLIT * KV_HEADS || FIRST_ROW >= ROW_COUNT) return;
-    uint shares = shares_for(THREADS);
+    uint shares = shares_for(run_from(token_of(0)), THREADS);
     if (SHARE >= shares) return;
     for (uint at = THREAD; at < GROUP_ROWS * 8 * KEY_OCTETS; at += THREADS) {
         uint element = at % (8 * KEY_OCTETS), start = row_index(at / (8 * KEY_OCTETS)) * KEY_SIZE;

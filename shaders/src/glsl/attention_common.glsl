@@ -35,16 +35,16 @@ uint sequence_of(uint token) {
     return ONE_SEQUENCE == 1 ? 0 : uint(max(min(Ints(arguments[4]).at[token], int(SEQUENCES) - 1), 0));
 }
 
-// The first and the last position that a token sees.
-ivec2 seen_by(uint token) {
-    int last = clamp(Ints(arguments[5]).at[token], 0, int(TABLE_WIDTH * PAGE) - 1);
-    return ivec2(WINDOW == 0 ? 0 : max(last + 1 - int(WINDOW), 0), last);
+int position_of(uint token) {
+    return clamp(Ints(arguments[5]).at[token], 0, int(TABLE_WIDTH * PAGE) - 1);
 }
 
-uint page_of(uint sequence, uint position) {
-    uint entry = sequence * TABLE_WIDTH + min(position / PAGE, TABLE_WIDTH - 1);
-    return uint(clamp(Ints(arguments[3]).at[entry], 0, int(PAGES) - 1));
-}
+// The first position that is seen from one.
+#define horizon(position) (WINDOW == 0 ? 0 : max((position) + 1 - int(WINDOW), 0))
+
+#define entry_of(sequence, position) ((sequence) * TABLE_WIDTH + min((position) / PAGE, TABLE_WIDTH - 1))
+#define valid_page(entry) uint(clamp(int(entry), 0, int(PAGES) - 1))
+#define page_of(sequence, position) valid_page(Ints(arguments[3]).at[entry_of(sequence, position)])
 
 // Neighbouring tokens of one sequence, with the positions that any and that all of them see.
 struct Run {
@@ -52,30 +52,46 @@ struct Run {
     ivec2 any, all;
 };
 
-Run run_from(uint token) {
-    Run run = Run(token, token + 1, sequence_of(token), seen_by(token), seen_by(token));
-    [[dont_unroll]] for (; !ONE_TOKEN && run.end <= token_of(GROUP_ROWS) && sequence_of(run.end) == run.sequence; run.end++) {
-        ivec2 seen = seen_by(run.end);
-        run.any = ivec2(min(run.any.x, seen.x), max(run.any.y, seen.y));
-        run.all = ivec2(max(run.all.x, seen.x), min(run.all.y, seen.y));
+// A subgroup's threads take turns at tokens. Positions are below 2^24, so floats hold them.
+#define for_tokens(token, from, to) for (uint token = from + THREAD % SUBGROUP; token < to; token += SUBGROUP)
+#define highest(value) int(within(SUBGROUP, true, float(value)))
+#define lowest(value) -highest(-int(value))
+
+Run run_from(uint start) {
+    uint sequence = sequence_of(start), end = token_of(GROUP_ROWS) + 1;
+    ivec2 range = ivec2(position_of(start));
+    if (!ONE_TOKEN) {
+        if (ONE_SEQUENCE == 0) {
+            for_tokens(token, start, end) if (sequence_of(token) != sequence) end = token;
+            end = lowest(end);
+        }
+        for_tokens(token, start, end) {
+            int position = position_of(token);
+            range = ivec2(min(range.x, position), max(range.y, position));
+        }
+        range = ivec2(lowest(range.x), highest(range.y));
     }
-    if (run.start > token_of(0) || run.end <= token_of(GROUP_ROWS)) run.all = ivec2(1, 0);
-    return run;
+    bool whole = start == token_of(0) && end > token_of(GROUP_ROWS);
+    return Run(start, end, sequence, ivec2(horizon(range.x), range.y), whole ? ivec2(horizon(range.y), range.x) : ivec2(1, 0));
 }
 
 // How many workgroups share the context, if each is worth its while from this many positions on.
-uint shares_for(const uint positions) {
-    uint longest = 0;
-    [[dont_unroll]] for (uint token = token_of(0); SPLIT > 1 && token <= token_of(GROUP_ROWS); token++) {
-        longest = max(longest, uint(seen_by(token).y - seen_by(token).x));
-        if (ONE_TOKEN) break;
+uint shares_for(Run first, const uint positions) {
+    if (SPLIT == 1) return 1;
+    int last = first.any.y;
+    if (!ONE_TOKEN && ONE_SEQUENCE == 0) {
+        for_tokens(token, first.end, token_of(GROUP_ROWS) + 1) last = max(last, position_of(token));
+        last = highest(last);
     }
-    return min(longest / positions + 1, SPLIT);
+    return min(uint(last - horizon(last)) / positions + 1, SPLIT);
 }
 
+// The first and the last position that a row sees, if it is of this run.
 ivec2 seen_in(Run run, uint row) {
+    if (ONE_TOKEN) return run.any;
     uint token = token_of(row);
-    return token >= run.start && token < run.end ? seen_by(token) : ivec2(1, 0);
+    int last = position_of(token);
+    return token >= run.start && token < run.end ? ivec2(horizon(last), last) : ivec2(1, 0);
 }
 
 float capped(float score) {

@@ -8,19 +8,22 @@
 #include "matrices.glsl"
 #include "attention_common.glsl"
 
+#if CHAINED
+#define Cached Words4
+#else
+#define Cached Early4
+#endif
 #define SLICE (STAGED == 1 ? 0 : SUBGROUP_INDEX)
-// A thread has two rows of each of its subgroup's HIGH matrices.
+// A thread has OWN_ROWS: two of each of its subgroup's HIGH matrices, or one of 8 rows or fewer.
 #define own_row(next) ((STAGED == 1 ? SUBGROUP_INDEX * HIGH * 16 : 0) + (next) * 8 + LANE / 4)
 
-const uint KEY_PIECES = KEY_SIZE / 8, VALUE_PIECES = VALUE_SIZE / 8, PIECES = KEY_PIECES + VALUE_PIECES;
-
-// With 8 rows or fewer, a thread's second is empty.
-const uint OWN_ROWS = GROUP_ROWS <= 8 ? 1 : 2 * HIGH;
+// A block has KEY_SIZE / 8 pieces of keys, and then those of the values.
+const uint KEY_PIECES = KEY_SIZE / 8, PIECES = KEY_PIECES + VALUE_SIZE / 8;
 
 uvec4 queries[HIGH][KEY_SIZE / 16];
 float scale[2 * HIGH], top[2 * HIGH], weight[2 * HIGH];
 ivec2 seen[2 * HIGH];
-Sums sums[HIGH][VALUE_PIECES];
+Sums scores[HIGH][4], sums[HIGH][VALUE_SIZE / 8];
 
 // Each query is divided by its largest value, so that it fits f16.
 void load_queries() {
@@ -43,33 +46,35 @@ void load_queries() {
 
 // Key piece `4 * step + column` is for the scores of positions `8 * (LANE % 4) + 2 * column`, and
 // the next. So a thread's eight scores are of the positions that its value pieces hold.
-uvec4 load_piece(uint page, uint block, uint piece) {
-    uint head = page * KV_HEADS + KV_HEAD, first = 32 * block % PAGE;
-    if (piece < KEY_PIECES) {
-        uvec2 own = advance(KEYS, 2 * ((head * PAGE + first + LANE / 8 * 8 + LANE / 4 % 2) * KEY_SIZE + LANE % 4 * 8));
-        return Words4(own).at[piece % 4 * KEY_SIZE / 4 + piece / 4 * 4];
-    }
-    uvec2 own = advance(VALUES, 2 * ((head * VALUE_SIZE + LANE / 4) * PAGE + first + LANE % 4 * 8));
-    return Words4(own).at[(piece - KEY_PIECES) * PAGE];
+#define head_in(page) ((page) * KV_HEADS + KV_HEAD)
+
+uvec4 key_piece(uint page, uint block, uint piece) {
+    uvec2 own = advance(KEYS, 2 * ((head_in(page) * PAGE + 32 * block % PAGE + LANE / 8 * 8 + LANE / 4 % 2) * KEY_SIZE + LANE % 4 * 8));
+    return Cached(own).at[piece % 4 * KEY_SIZE / 4 + piece / 4 * 4];
+}
+
+uvec4 value_piece(uint page, uint block, uint piece) {
+    uvec2 own = advance(VALUES, 2 * ((head_in(page) * VALUE_SIZE + LANE / 4) * PAGE + 32 * block % PAGE + LANE % 4 * 8));
+    return Cached(own).at[piece * PAGE];
 }
 
 uvec4 cleaned(uvec4 piece) {
     return uvec4(finite(piece.x), finite(piece.y), finite(piece.z), finite(piece.w));
 }
 
+uvec4 carried[CARRIED];
 #if STAGED
-const uint SUBGROUPS = THREADS / 32, CARRIED = ceiling(PIECES, SUBGROUPS);
 uint side = 0;
 #define get_piece(piece) pool[32 * (side * PIECES + piece) + LANE]
 #else
-const uint CARRIED = PIECES;
 #define get_piece(piece) carried[piece]
 #endif
-uvec4 carried[CARRIED];
 
-void attend(uint page, uint block, bool plain) {
-    Sums scores[HIGH][4];
-    [[unroll]] for (uint piece = 0; piece < KEY_PIECES; piece++) {
+#define position_in(block, at) int(32 * (block) + LANE % 4 * 8 + at)
+#define sees(next, position) (position >= seen[next].x && position <= seen[next].y)
+
+void score() {
+    [[unroll]] for (uint piece = 0; piece < KEY_SIZE / 8; piece++) {
         uvec4 keys = get_piece(piece);
         [[unroll]] for (uint high = 0; high < HIGH; high++) {
             Sums total = piece < 4 ? Sums(0.0) : scores[high][piece % 4];
@@ -77,41 +82,41 @@ void attend(uint page, uint block, bool plain) {
             scores[high][piece % 4] = coopMatMulAdd(left_operand(queries[high][piece / 4 * 2 + 1]), right_operand(keys.zw), total);
         }
     }
-#if !STAGED
-    [[unroll]] for (uint piece = KEY_PIECES; piece < PIECES; piece++) carried[piece] = load_piece(page, block, piece);
-#endif
+}
+
+// This thread's scores of the block whose values come next.
+float own[OWN_ROWS][8];
+
+void take_scores(uint block, bool plain) {
+    [[unroll]] for (uint at = 0; at < 8 * OWN_ROWS; at++) {
+        const uint next = at / 8;
+        own[next][at % 8] = capped(scores[next / 2][at % 8 / 2][next % 2 * 2 + at % 2] * scale[next]);
+    }
+    if (plain) return;
+    [[unroll]] for (uint at = 0; at < 8 * OWN_ROWS; at++) if (!sees(at / 8, position_in(block, at % 8))) own[at / 8][at % 8] = -INFINITY;
+}
+
+// It has no branch, so that the driver can mix its arithmetic with the products of `score`.
+void add_values(uint block, bool plain) {
     uvec4 weights[HIGH][2];
     if (OWN_ROWS == 1) weights[0] = uvec4[](uvec4(0), uvec4(0));
     [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
-        float own[8], largest = top[next];
-        [[unroll]] for (uint at = 0; at < 8; at++) own[at] = capped(scores[next / 2][at / 2][next % 2 * 2 + at % 2] * scale[next]);
-        if (ONE_TOKEN || !plain) {
-            [[unroll]] for (uint at = 0; at < 8; at++) {
-                int position = int(32 * block + LANE % 4 * 8 + at);
-                if (position < seen[next].x || position > seen[next].y) own[at] = -INFINITY;
-            }
-        }
-        [[unroll]] for (uint at = 0; at < 8; at++) largest = max(largest, own[at]);
+        float largest = top[next];
+        [[unroll]] for (uint at = 0; at < 8; at++) largest = max(largest, own[next][at]);
         largest = within(4, true, largest);
-        // Weights may reach 2^8, so that the sums seldom need scaling.
-        if (largest > top[next] + 8.0) {
-            float factor = exp2(top[next] - largest);
-            top[next] = largest;
-            weight[next] *= factor;
-            [[unroll]] for (uint at = 0; at < 2 * VALUE_PIECES; at++) sums[next / 2][at / 2][next % 2 * 2 + at % 2] *= factor;
-        }
+        float factor = exp2(top[next] - largest);
+        top[next] = largest;
+        weight[next] *= factor;
+        [[unroll]] for (uint at = 0; at < VALUE_SIZE / 4; at++) sums[next / 2][at / 2][next % 2 * 2 + at % 2] *= factor;
         [[unroll]] for (uint pair = 0; pair < 4; pair++) {
-            vec2 both = exp2(vec2(own[2 * pair], own[2 * pair + 1]) - top[next]);
+            vec2 both = exp2(vec2(own[next][2 * pair], own[next][2 * pair + 1]) - largest);
             weight[next] += both.x + both.y;
             weights[next / 2][pair / 2][pair % 2 * 2 + next % 2] = packHalf2x16(both);
         }
     }
     uvec4 visible = uvec4(0);
-    [[unroll]] for (uint at = 0; at < 8; at++) {
-        int position = int(32 * block + LANE % 4 * 8 + at);
-        if (position >= seen[0].x && position <= seen[0].y) visible[at / 2] |= 0xffffu << at % 2 * 16;
-    }
-    [[unroll]] for (uint piece = 0; piece < VALUE_PIECES; piece++) {
+    [[unroll]] for (uint at = 0; at < 8; at++) if (sees(0, position_in(block, at))) visible[at / 2] |= 0xffffu << at % 2 * 16;
+    [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) {
         uvec4 values = get_piece(KEY_PIECES + piece);
         if (STAGED == 0) values = ONE_TOKEN ? values & visible : plain ? values : cleaned(values);
         [[unroll]] for (uint high = 0; high < HIGH; high++) {
@@ -121,40 +126,64 @@ void attend(uint page, uint block, bool plain) {
     }
 }
 
-void fetch(uint page, uint block) {
-    [[unroll]] for (uint next = 0; next < (STAGED == 1 ? CARRIED : KEY_PIECES); next++) {
-        carried[next] = load_piece(page, block, STAGED == 1 ? min(SUBGROUP_INDEX * CARRIED + next, PIECES - 1) : next);
+#define first_block(run) (run.any.x / 32 + SHARE * SLICES + SLICE)
+#define is_plain(run, block) (32 * (block) >= run.all.x && 32 * (block) + 31 <= run.all.y)
+
+#if STAGED
+// Shared memory holds one block's values with the next block's keys. A thread carries every
+// `THREADS / 32`th piece, and `pages` are those of the two blocks.
+#define carried_piece(next) (next * THREADS / 32 + SUBGROUP_INDEX)
+#define is_key(next) ((KEY_PIECES % (THREADS / 32) == 0 ? next * THREADS / 32 : carried_piece(next)) < KEY_PIECES)
+// The entry of the page table for the block after those.
+uint entry;
+
+void fetch(uvec2 pages, uint block) {
+    [[unroll]] for (uint next = 0; next < CARRIED; next++) {
+        uint piece = min(carried_piece(next), PIECES - 1);
+        carried[next] = is_key(next) ? key_piece(pages.y, block + 1, piece) : value_piece(pages.x, block, piece - KEY_PIECES);
     }
 }
 
-#define first_block(run) (run.any.x / 32 + SHARE * SLICES + SLICE)
+// Shares what was fetched for `block`, and asks for all that the next needs.
+void share(Run run, inout uvec2 pages, uint block) {
+    side ^= 1;
+    if (!is_plain(run, block)) {
+        [[unroll]] for (uint next = 0; next < CARRIED; next++) if (!is_key(next)) carried[next] = cleaned(carried[next]);
+    }
+    [[unroll]] for (uint next = 0; next < CARRIED; next++) if (PIECES % (THREADS / 32) == 0 || carried_piece(next) < PIECES) get_piece(carried_piece(next)) = carried[next];
+    pages = uvec2(pages.y, valid_page(entry));
+    fetch(pages, block + 1);
+    entry = Early(arguments[3]).at[entry_of(run.sequence, 32 * (block + 3))];
+    barrier();
+}
 
 void attend_run(Run run, uint page, uint stride) {
-    [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) seen[next] = seen_in(run, own_row(next));
     uint block = first_block(run);
-#if STAGED
-    fetch(page, block);
-    page = page_of(run.sequence, 32 * (block + stride));
-#endif
-    [[dont_unroll]] for (; block <= run.any.y / 32; block += stride) {
-        bool plain = 32 * block >= run.all.x && 32 * block + 31 <= run.all.y;
-        uint coming = page_of(run.sequence, 32 * (block + (1 + STAGED) * stride));
-#if STAGED
-        side ^= 1;
-        [[unroll]] for (uint next = 0; next < CARRIED; next++) {
-            uint piece = SUBGROUP_INDEX * CARRIED + next;
-            if (!plain && piece >= KEY_PIECES) carried[next] = cleaned(carried[next]);
-            if (PIECES % SUBGROUPS == 0 || piece < PIECES) get_piece(piece) = carried[next];
-        }
-        fetch(page, block + stride);
-        barrier();
+    uvec2 pages = uvec2(page);
+    fetch(pages, block - 1);
+    entry = Early(arguments[3]).at[entry_of(run.sequence, 32 * (block + 1))];
+    share(run, pages, block - 1);
+    score();
+    [[dont_unroll]] for (; block <= run.any.y / 32; block++) {
+        take_scores(block, is_plain(run, block));
+        share(run, pages, block);
+        score();
+        add_values(block, true);
+    }
+}
 #else
-        fetch(page, block);
-#endif
-        attend(page, block, plain);
+void attend_run(Run run, uint page, uint stride) {
+    [[dont_unroll]] for (uint block = first_block(run); block <= run.any.y / 32; block += stride) {
+        uint coming = page_of(run.sequence, 32 * (block + stride));
+        [[unroll]] for (uint piece = 0; piece < KEY_SIZE / 8; piece++) carried[piece] = key_piece(page, block, piece);
+        score();
+        [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) carried[KEY_PIECES + piece] = value_piece(page, block, piece);
+        take_scores(block, !ONE_TOKEN && is_plain(run, block));
+        add_values(block, is_plain(run, block));
         page = coming;
     }
 }
+#endif
 
 void main() {
     if (GROUP >= ROW_GROUPS * SPLIT * KV_HEADS || FIRST_ROW >= ROW_COUNT) return;
@@ -162,14 +191,15 @@ void main() {
     Run run = run_from(token_of(0));
     uint page = page_of(run.sequence, 32 * first_block(run));
     load_queries();
-    uint shares = shares_for(2 * 32 * SLICES);
+    uint shares = shares_for(run, 2 * 32 * SLICES);
     if (SHARE >= shares) return;
     [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         top[next] = LOWEST;
         weight[next] = 0.0;
     }
-    [[unroll]] for (uint next = 0; next < HIGH * VALUE_PIECES; next++) sums[next % HIGH][next / HIGH] = Sums(0.0);
+    [[unroll]] for (uint next = 0; next < HIGH * VALUE_SIZE / 8; next++) sums[next % HIGH][next / HIGH] = Sums(0.0);
     [[dont_unroll]] while (true) {
+        [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) seen[next] = seen_in(run, own_row(next));
         attend_run(run, page, shares * SLICES);
         if (ONE_TOKEN || run.end > token_of(GROUP_ROWS)) break;
         run = run_from(run.end);
@@ -179,18 +209,18 @@ void main() {
         uint row = own_row(next);
         float total = within(4, false, weight[next]);
 #if STAGED
-        if (!exists(row)) continue;
         uvec2 result = advance(arguments[6], 4 * (row_index(row) * VALUE_SIZE + LANE % 4 * 2));
-        [[unroll]] for (uint piece = 0; piece < VALUE_PIECES; piece++) {
+        [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) {
             vec2 pair = vec2(sums[next / 2][piece][next % 2 * 2], sums[next / 2][piece][next % 2 * 2 + 1]);
-            OutWords2(result).at[4 * piece] = floatBitsToUint(pair * (1.0 / total));
+            if (exists(row)) OutWords2(result).at[4 * piece] = floatBitsToUint(pair * (1.0 / total));
         }
 #else
-        if (row >= GROUP_ROWS) continue;
-        if (LANE % 4 == 0) totals[SLICE * GROUP_ROWS + row] = vec2(top[next], total);
-        [[unroll]] for (uint at = 0; at < 2 * VALUE_PIECES; at++) {
-            uint element = at / 2 * 8 + LANE % 4 * 2 + at % 2;
-            outputs[(SLICE * GROUP_ROWS + row) * VALUE_SIZE + element] = sums[next / 2][at / 2][next % 2 * 2 + at % 2];
+        if (row < GROUP_ROWS) {
+            if (LANE % 4 == 0) totals[SLICE * GROUP_ROWS + row] = vec2(top[next], total);
+            [[unroll]] for (uint at = 0; at < VALUE_SIZE / 4; at++) {
+                uint element = at / 2 * 8 + LANE % 4 * 2 + at % 2;
+                outputs[(SLICE * GROUP_ROWS + row) * VALUE_SIZE + element] = sums[next / 2][at / 2][next % 2 * 2 + at % 2];
+            }
         }
 #endif
     }

@@ -4,6 +4,7 @@
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_16bit_storage : require
+#extension GL_KHR_memory_scope_semantics : require
 #if SUBGROUP > 1
 #extension GL_KHR_shader_subgroup_shuffle : require
 #endif
@@ -15,27 +16,45 @@ layout(push_constant) uniform Addresses {
     uvec2 workspace;
     uvec2 counters;
     uvec2 arguments[13];
+#if CHAINED
+    uvec2 progress;
+    uvec2 alarm;
+    uint turn;
+#endif
 };
 
 #define VIEW(Name, Element, bytes, access) \
     layout(buffer_reference, std430, buffer_reference_align = bytes) access buffer Name { Element at[]; }
 
-// No kernel reads through these what it writes.
-VIEW(Floats, float, 4, restrict readonly);
-VIEW(Floats4, vec4, 16, restrict readonly);
-VIEW(Halves, float16_t, 2, restrict readonly);
-VIEW(Shorts, uint16_t, 2, restrict readonly);
-VIEW(Ints, int, 4, restrict readonly);
-VIEW(Words, uint, 4, restrict readonly);
-VIEW(Words2, uvec2, 8, restrict readonly);
-VIEW(Words4, uvec4, 16, restrict readonly);
-VIEW(OutFloats, float, 4, restrict writeonly);
-VIEW(OutFloats4, vec4, 16, restrict writeonly);
-VIEW(OutHalves, float16_t, 2, restrict writeonly);
-VIEW(OutShorts, uint16_t, 2, restrict writeonly);
-VIEW(OutWords, uint, 4, restrict writeonly);
-VIEW(OutWords2, uvec2, 8, restrict writeonly);
-VIEW(OutWords4, uvec4, 16, restrict writeonly);
+// No kernel reads through these what it writes. In a chain, others write them while it runs.
+#if CHAINED
+#define IN restrict coherent
+#define OUT restrict coherent
+#else
+#define IN restrict readonly
+#define OUT restrict writeonly
+#endif
+VIEW(Floats, float, 4, IN);
+VIEW(Floats4, vec4, 16, IN);
+VIEW(Halves, float16_t, 2, IN);
+VIEW(Shorts, uint16_t, 2, IN);
+VIEW(Ints, int, 4, IN);
+VIEW(Words, uint, 4, IN);
+VIEW(Words2, uvec2, 8, IN);
+VIEW(Words4, uvec4, 16, IN);
+VIEW(OutFloats, float, 4, OUT);
+VIEW(OutFloats4, vec4, 16, OUT);
+VIEW(OutHalves, float16_t, 2, OUT);
+VIEW(OutShorts, uint16_t, 2, OUT);
+VIEW(OutWords, uint, 4, OUT);
+VIEW(OutWords2, uvec2, 8, OUT);
+VIEW(OutWords4, uvec4, 16, OUT);
+VIEW(Lengths, uint, 4, restrict readonly);
+
+// For what is asked for long before its use. Drivers move a `readonly` load down past barriers.
+VIEW(Early, uint, 4, restrict);
+VIEW(Early2, uvec2, 8, restrict);
+VIEW(Early4, uvec4, 16, restrict);
 
 #include "shared"
 
@@ -49,6 +68,8 @@ VIEW(OutWords4, uvec4, 16, restrict writeonly);
 
 // A long dispatch is folded into three axes, which may leave workgroups past the last.
 #define GROUP (gl_WorkGroupID.x + GROUPS_X * (gl_WorkGroupID.y + GROUPS_Y * gl_WorkGroupID.z))
+
+#include "chain.glsl"
 
 // The part that has a workgroup, of those across a kernel.
 #define owns(part, group) (part < PARTS && group >= FIRST_GROUP(part))

@@ -5,6 +5,7 @@
 #if INTEGER
 #extension GL_EXT_integer_dot_product : require
 #endif
+#define AWAITS
 #include "common.glsl"
 #include "product.glsl"
 
@@ -43,7 +44,7 @@ void add_tile(const uint part, const uint step, uint tile) {
         [[unroll]] for (uint quad = 0; quad < 8; quad++) {
             words[band][quad] = int(codes(part, strips[step][band], quad) ^ (wide ? 0x80808080u : 0));
         }
-        [[unroll]] for (uint group = 0; group < GROUPS(part); group++) {
+        [[unroll]] for (uint group = 0; group < 2; group++) {
             vec2 both = scaling(part, strips[step][band], lane, group);
             float shift = MINIMUMS(part) == 0 ? offset * both.x : offset == 0.0 ? both.y : offset * both.x + both.y;
             scale[band][group] = vec2(both.x, shift);
@@ -54,15 +55,15 @@ void add_tile(const uint part, const uint step, uint tile) {
         ivec4 halves[2] = {ivec4(get_words(8 * at + strip)), ivec4(get_words(8 * at + 4 + strip))};
         vec4 summary = get_summary(4 * at + strip);
         [[unroll]] for (uint band = 0; band < REUSE; band++) {
-            [[unroll]] for (uint group = 0; group < GROUPS(part); group++) {
-                const uint quads = 8 / GROUPS(part);
-                int total = 0;
-                [[unroll]] for (uint quad = group * quads; quad < (group + 1) * quads; quad++) {
-                    total += dotPacked4x8EXT(words[band][quad], halves[quad / 4][quad % 4]);
-                }
-                sums[band][row] += scale[band][group].x * summary.x * float(total);
-                if (MINIMUMS(part) == 1 || offset != 0.0) {
-                    sums[band][row] -= scale[band][group].y * summary[GROUPS(part) == 1 ? 3 : 1 + group];
+            ivec2 totals = ivec2(0);
+            [[unroll]] for (uint quad = 0; quad < 8; quad++) {
+                int product = dotPacked4x8EXT(words[band][quad], halves[quad / 4][quad % 4]);
+                if (quad < 8 / GROUPS(part)) totals.x += product; else totals.y += product;
+            }
+            [[unroll]] for (uint group = 0; group < 2; group++) {
+                if (group < GROUPS(part)) sums[band][row] += scale[band][group].x * summary.x * float(totals[group]);
+                if (group < GROUPS(part) && (MINIMUMS(part) == 1 || offset != 0.0)) {
+                    sums[band][row] -= scale[band][group].y * (GROUPS(part) == 1 ? summary.w : summary[1 + group]);
                 }
             }
         }
@@ -86,14 +87,20 @@ void add_tile(const uint part, const uint step, uint tile) {
 #define item_in(round) ((round) * CREWS + THREAD / 32)
 #define busy(round) (ITEMS % CREWS == 0 || item_in(round) < ITEMS)
 
-void load_tiles(const uint part, uint round, uint done) {
-    uint item = item_in(round), first = item % SPLIT * SPAN + done, lane = THREAD % 32;
+// A batch is UNROLL tiles of an item. An item's last may have fewer.
+const uint LOADS = ceiling(SPAN, UNROLL), BATCHES = ceiling(ITEMS, CREWS) * LOADS;
+#define in_span(done, step) (step < SPAN - (LOADS - 1) * UNROLL || done + step < SPAN)
+
+void load_tiles(const uint part, uint batch) {
+    uint round = batch / LOADS, done = batch % LOADS * UNROLL, item = item_in(round);
+    uint first = item % SPLIT * SPAN + done, lane = THREAD % 32;
     if (!busy(round)) return;
     [[unroll]] for (uint band = 0; band < REUSE; band++) {
         uint own = first_band + item / SPLIT * REUSE + band;
         Cursor cursor = cursor_at(part, own, first, lane);
         [[unroll]] for (uint step = 0; step < UNROLL; step++) {
-            if (TILES % SPLIT == 0 && (UNROLL % 2 == 0 || BLOCK(part) == 32)) {
+            if (!in_span(done, step)) {
+            } else if (TILES % SPLIT == 0 && (UNROLL % 2 + SPAN % 2 == 0 || BLOCK(part) == 32)) {
                 strips[step][band] = load_strip(part, cursor, 0, step);
             } else {
                 strips[step][band] = strip_at(part, own, min(first + step, TILES - 1), lane);
@@ -106,11 +113,11 @@ uint partial_index(uint row, uint weight_row, uint piece) {
     return (piece * GROUP_ROWS + row) * GROUP_WIDTH + weight_row;
 }
 
-void add_tiles(const uint part, uint round, uint done) {
-    uint item = item_in(round);
+void add_tiles(const uint part, uint batch) {
+    uint round = batch / LOADS, done = batch % LOADS * UNROLL, item = item_in(round);
     [[unroll]] for (uint step = 0; step < UNROLL; step++) {
         uint tile = item % SPLIT * SPAN + done + step;
-        if (busy(round) && (TILES % SPLIT == 0 || tile < TILES)) add_tile(part, step, tile);
+        if (busy(round) && in_span(done, step) && (TILES % SPLIT == 0 || tile < TILES)) add_tile(part, step, tile);
     }
     if (done + UNROLL < SPAN) return;
     [[unroll]] for (uint next = 0; next < REUSE * GROUP_ROWS; next++) {
@@ -122,18 +129,18 @@ void add_tiles(const uint part, uint round, uint done) {
 }
 
 void multiply(const uint part) {
-    const uint loads = SPAN / UNROLL;
     [[unroll]] for (uint next = 0; next < REUSE * GROUP_ROWS; next++) sums[next / GROUP_ROWS][next % GROUP_ROWS] = 0.0;
+    // The first weights are on their way while the input is awaited and prepared.
+    load_tiles(part, 0);
+    await();
 #if !STAGED
-    // The first weights are on their way while the input is prepared.
-    load_tiles(part, 0, 0);
     [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) prepare_row(some_row(first_slot + row), row);
     barrier();
-    add_tiles(part, 0, 0);
 #endif
-    [[dont_unroll]] for (uint next = 1 - STAGED; next < ceiling(ITEMS, CREWS) * loads; next++) {
-        load_tiles(part, next / loads, next % loads * UNROLL);
-        add_tiles(part, next / loads, next % loads * UNROLL);
+    add_tiles(part, 0);
+    [[dont_unroll]] for (uint batch = 1; batch < BATCHES; batch++) {
+        load_tiles(part, batch);
+        add_tiles(part, batch);
     }
 }
 

@@ -21,8 +21,10 @@ void put_quad(uint slot, uint quad, vec4 values) {
 #if INTEGER
     vec4 sizes = abs(values);
     float scale = within(8, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) * (1.0 / 127.0);
-    vec4 rounded = roundEven(values * (1.0 / max(scale, 1e-36)));
-    uvec4 bytes = uvec4(ivec4(rounded)) & 0xff;
+    // Adding this leaves a float's nearest integer in its low bits, sooner than a conversion does.
+    const float rounder = 12582912.0;
+    precise vec4 raised = fma(values, vec4(1.0 / max(scale, 1e-36)), vec4(rounder)), rounded = raised - rounder;
+    uvec4 bytes = floatBitsToUint(raised) & 0xff;
     float own = within(4, false, rounded.x + rounded.y + rounded.z + rounded.w), other = swap(own, 4);
     if (quad >= 32 * TILES) return;
     put_word(8 * tile + quad / 4 % 2 * 4 + strip, quad % 4, bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24);
@@ -37,10 +39,11 @@ void prepare_row(int row, uint slot) {
     if (REDUCES_FIRST == 1) reduce_row(0, row, THREADS);
     const uint batch = min(ceiling(32 * TILES, THREADS), 4);
     for (uint start = 0; start < 32 * TILES; start += batch * THREADS) {
-        vec4 values[batch];
-        [[unroll]] for (uint step = 0; step < batch; step++) values[step] = input_quad(row, start + step * THREADS + THREAD);
-        [[unroll]] for (uint step = 0; step < batch; step++) put_quad(slot, start + step * THREADS + THREAD, values[step]);
+        vec4 values[4];
+        [[unroll]] for (uint step = 0; step < 4; step++) if (step < batch) values[step] = input_quad(row, start + step * THREADS + THREAD);
+        // Here its loads are in flight with those above.
+        if (REDUCES_FIRST == 0 && start == 0) reduce_row(0, row, THREADS);
+        [[unroll]] for (uint step = 0; step < 4; step++) if (step < batch) put_quad(slot, start + step * THREADS + THREAD, values[step]);
     }
-    if (REDUCES_FIRST == 0) reduce_row(0, row, THREADS);
     if (THREAD == 0) put_scale(slot, input_scale(row));
 }

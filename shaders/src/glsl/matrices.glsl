@@ -1,7 +1,6 @@
 // The start of a shader with cooperative matrices of M x N x K.
 
 #extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #include "common.glsl"
 

@@ -32,10 +32,11 @@ void finish(const uint part) {
         float scale = Floats(workspace).at[slot];
         barrier();
         [[unroll]] for (uint next = 0; next < HIGH; next++) {
-            if (next != high) continue;
-            [[unroll]] for (uint wide = 0; wide < WIDE; wide++) {
-                uint at = (SLICE * DOWN + SUBGROUP_DOWN) * M * stride + (SUBGROUP_ACROSS * WIDE + wide) * N / 4;
-                coopMatStore(sums[next][wide], pool, at, stride, gl_CooperativeMatrixLayoutRowMajor);
+            if (next == high) {
+                [[unroll]] for (uint wide = 0; wide < WIDE; wide++) {
+                    uint at = (SLICE * DOWN + SUBGROUP_DOWN) * M * stride + (SUBGROUP_ACROSS * WIDE + wide) * N / 4;
+                    coopMatStore(sums[next][wide], pool, at, stride, gl_CooperativeMatrixLayoutRowMajor);
+                }
             }
         }
         barrier();

@@ -15,6 +15,9 @@ void main() {
     uint group = GROUP / ROW_GROUPS, part = part_of(group);
     first_slot = GROUP % ROW_GROUPS * GROUP_ROWS;
     first_band = (group - FIRST_GROUP(part)) * (GROUP_WIDTH / 8);
+#ifdef EXPERTS
+    await();
+#endif
     if (group >= FIRST_GROUP(PARTS) || first_slot >= SLOTS) return;
     choose_matrix(part, expert_of(row_at(first_slot)));
 #ifdef LEVELS

@@ -36,44 +36,50 @@ struct Cursor {
     uvec2 low, high, scales, factors;
 };
 
+// Short fields are loaded as the word that holds them. Widening one would wait for its load.
+#define word_of(index, bytes) ((bytes) == 4 ? (index) * 4 : (index) * (bytes) / 4 * 4)
+#define field_of(word, index, bytes) ((word) >> (index) * (bytes) % 4 * 8)
+
 Cursor cursor_at(const uint part, uint band, uint tile, uint lane) {
     uint start = min(band, last_band) * BAND_BYTES(part), codes = start + tile * 128 * BITS(part);
     uint block = BLOCK(part) == 32 ? tile * 32 + lane : tile / 2 * 8 + lane / 4;
-    uint scale = SCALE_BYTES(part) == 1 ? tile * 32 + lane / 4 * 4 : (tile * 32 + lane) * SCALE_BYTES(part);
     return Cursor(
         advance(matrix, codes + lane * 4 * min(low_bits(part), 4)),
         advance(matrix, codes + 128 * low_bits(part) + lane * 4 * high_bits(part)),
-        advance(matrix, start + SCALES_AT(part) + scale),
-        advance(matrix, start + FACTORS_AT(part) + (BRAIN(part) == 1 ? lane / 4 * 4 : block * FACTOR_BYTES(part)))
+        advance(matrix, start + SCALES_AT(part) + word_of(tile * 32 + lane, SCALE_BYTES(part))),
+        advance(matrix, start + FACTORS_AT(part) + (BRAIN(part) == 1 ? lane / 4 * 4 : word_of(block, FACTOR_BYTES(part))))
     );
-}
-
-uint field(uvec2 address, const uint offset, const uint bytes) {
-    return bytes == 2 ? uint(Shorts(address).at[offset / 2]) : Words(address).at[offset / 4];
 }
 
 // The strip that is `bands` and `tiles` past a cursor. With any `tiles`, the cursor's must be even.
 Strip load_strip(const uint part, Cursor cursor, const uint bands, const uint tiles) {
     Strip strip;
     const uint low = low_bits(part), start = bands * BAND_BYTES(part), codes = start + tiles * 128 * BITS(part);
-    if (low == 2) strip.low[0].xy = Words2(cursor.low).at[codes / 8];
-    [[unroll]] for (uint next = 0; next < low / 4; next++) strip.low[next] = Words4(cursor.low).at[codes / 16 + next * 32];
-    if (high_bits(part) == 1) strip.high.x = Words(cursor.high).at[codes / 4];
-    if (high_bits(part) == 2) strip.high = Words2(cursor.high).at[codes / 8];
+    if (low == 2) strip.low[0].xy = Early2(cursor.low).at[codes / 8];
+    [[unroll]] for (uint next = 0; next < MAX_VECTORS; next++) {
+        if (next < low / 4) strip.low[next] = Early4(cursor.low).at[codes / 16 + next * 32];
+    }
+    if (high_bits(part) == 1) strip.high.x = Early(cursor.high).at[codes / 4];
+    if (high_bits(part) == 2) strip.high = Early2(cursor.high).at[codes / 8];
     const uint blocks = BLOCK(part) == 32 ? tiles * 32 : tiles / 2 * 8;
-    if (SCALE_BYTES(part) > 0) strip.scales = field(cursor.scales, start + tiles * 32 * SCALE_BYTES(part), SCALE_BYTES(part));
-    if (FACTOR_BYTES(part) + BRAIN(part) > 0) strip.factors = field(cursor.factors, start + blocks * FACTOR_BYTES(part), FACTOR_BYTES(part));
+    if (SCALE_BYTES(part) > 0) strip.scales = Early(cursor.scales).at[start / 4 + tiles * 8 * SCALE_BYTES(part)];
+    if (FACTOR_BYTES(part) + BRAIN(part) > 0) strip.factors = Early(cursor.factors).at[(start + blocks * FACTOR_BYTES(part)) / 4];
     return strip;
 }
 
 #define strip_at(part, band, tile, lane) load_strip(part, cursor_at(part, band, tile, lane), 0, 0)
 
+// A block's two factors, as f16, and in the low bytes a group's scale and minimum.
+#define factors_of(part, strip, lane) field_of(strip.factors, BLOCK(part) == 32 ? lane : lane / 4, FACTOR_BYTES(part))
+#define fields_of(part, strip, lane, group) \
+    (field_of(strip.scales, lane, SCALE_BYTES(part)) >> (group) % GROUPS(part) * (1 + MINIMUMS(part)) * 8)
+
 // The scale and the minimum of the half of a strip that `group` names. A weight is
 // `scale * (code - OFFSET) - minimum`.
 vec2 scaling(const uint part, Strip strip, uint lane, const uint group) {
-    vec2 factors = unpackHalf2x16(strip.factors);
+    vec2 factors = unpackHalf2x16(factors_of(part, strip, lane));
     if (SCALE_BYTES(part) > 0) {
-        uint fields = strip.scales >> (SCALE_BYTES(part) == 1 ? lane % 4 : group % GROUPS(part) * (1 + MINIMUMS(part))) * 8;
+        uint fields = fields_of(part, strip, lane, group);
         factors.x *= float(int(fields << 24) >> 24);
         if (MINIMUMS(part) == 1) factors.y *= float(fields >> 8 & 0xff);
     }
