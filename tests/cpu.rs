@@ -318,6 +318,7 @@ fn attention_is_right_and_keeps_its_bits() {
             scale: Number(0.9),
             window,
             soft_cap: cap.map(Number),
+            alibi: None,
         };
         builder.output(
             "result",

@@ -27,6 +27,7 @@ struct Ports {
     positions: usize,
     sequences: usize,
     pages: usize,
+    slots: Option<usize>,
     wanted: usize,
     logits: usize,
     best: usize,
@@ -41,6 +42,7 @@ impl<'a> Batch<'a> {
             positions: port(&plan.inputs, language::POSITIONS)?,
             sequences: port(&plan.inputs, language::SEQUENCES)?,
             pages: port(&plan.inputs, language::PAGES)?,
+            slots: port(&plan.inputs, language::SLOTS).ok(),
             wanted: port(&plan.inputs, language::WANTED)?,
             logits: port(&plan.outputs, language::LOGITS)?,
             best: port(&plan.outputs, language::BEST)?,
@@ -66,18 +68,31 @@ impl<'a> Batch<'a> {
         self.vocabulary
     }
 
+    /// Whether the model has a state that each token changes, so that a sequence can only go on
+    /// from where its slot has got to.
+    pub fn is_recurrent(&self) -> bool {
+        self.ports.slots.is_some()
+    }
+
     /// How many more tokens fit, if they are of one more sequence.
     pub fn room(&self) -> usize {
         let open = self.sequences < self.limits.sequences && self.outputs < self.limits.outputs;
         usize::from(open) * (self.limits.tokens - self.tokens)
     }
 
-    /// Adds `tokens`, from the position `start` of a sequence whose cache is in `pages`. The last
-    /// `outputs` of them get outputs.
+    /// Adds `tokens`, from the position `start` of a sequence whose cache is in `pages`, and whose
+    /// recurrent state, if any, is in `slot`. The last `outputs` of them get outputs.
     ///
     /// # Panics
     /// If that exceeds the [`limits`](Self::limits).
-    pub fn push(&mut self, tokens: &[u32], start: usize, pages: &[u32], outputs: usize) {
+    pub fn push(
+        &mut self,
+        tokens: &[u32],
+        start: usize,
+        pages: &[u32],
+        slot: usize,
+        outputs: usize,
+    ) {
         let end = self.tokens + tokens.len();
         let row = self.sequences * self.limits.context / PAGE;
         let mut write = |port: usize, at: usize, values: &mut dyn Iterator<Item = usize>| {
@@ -107,6 +122,9 @@ impl<'a> Batch<'a> {
             row,
             &mut pages.iter().map(|&page| page as usize),
         );
+        if let Some(slots) = ports.slots {
+            write(slots, self.tokens, &mut tokens.iter().map(|_| slot));
+        }
         write(ports.wanted, self.outputs, &mut (end - outputs..end));
         self.tokens = end;
         self.sequences += 1;
@@ -151,16 +169,19 @@ impl<'a> Batch<'a> {
 /// The sizes that a language model's plan was compiled for. Its context is whole pages.
 pub fn limits(plan: &Plan) -> Result<Limits> {
     let table = &plan.inputs[port(&plan.inputs, language::PAGES)?];
-    let cache = plan.states.first().and_then(|state| state.ty.shape.first());
-    let ([tokens, sequences, outputs], Some(pages)) = (&plan.symbols[..], cache) else {
+    let ([tokens, sequences, outputs], [_, ..]) = (&plan.symbols[..], &plan.states[..]) else {
         return Err(not_language("cache"));
     };
+    let mut states = plan.states.iter();
+    let cache = states.find(|state| !state.name.starts_with(language::RECURRENT));
+    // Without attention, pages take no memory, so there are enough for all.
+    let pages = cache.and_then(|cache| cache.ty.shape.first());
     Ok(Limits {
         tokens: tokens.bound,
         sequences: sequences.bound,
         outputs: outputs.bound,
         context: width(table) * PAGE,
-        pages: pages.bound,
+        pages: pages.map_or(table.ty.count(), |pages| pages.bound),
     })
 }
 
@@ -182,7 +203,7 @@ pub fn logits(
     let step = step.min(limits.tokens).min(limits.outputs).max(1);
     let pages: Vec<u32> = (0..tokens.len().div_ceil(PAGE) as u32).collect();
     for (index, chunk) in tokens.chunks(step).enumerate() {
-        batch.push(chunk, index * step, &pages, chunk.len());
+        batch.push(chunk, index * step, &pages, 0, chunk.len());
         batch.run(true)?;
         each(batch.logits());
     }

@@ -7,31 +7,12 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use ahash::AHashMap;
+use ahash::{AHashMap, AHashSet};
 use serde_json::{Map, Value, json};
-use tensorkiln_ir::language::Merges;
+use tensorkiln_ir::language::{LETTERS, Merges};
 
 const LAST: u32 = 256;
 const GONE: u32 = u32::MAX;
-
-/// How byte-level BPE writes each byte: as in Latin-1 if that prints, else in order from U+0100.
-const LETTERS: [char; 256] = {
-    let (mut letters, mut byte, mut spare) = (['\0'; 256], 0, 0x100);
-    while byte < 256 {
-        let prints = matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
-        letters[byte] = char::from_u32(if prints { byte as u32 } else { spare }).unwrap();
-        spare += !prints as u32;
-        byte += 1;
-    }
-    letters
-};
-
-pub(crate) fn byte_of(letter: char) -> u8 {
-    LETTERS
-        .iter()
-        .position(|&known| known == letter)
-        .unwrap_or_default() as u8
-}
 
 pub(crate) struct Bpe {
     pub tokens: Vec<String>,
@@ -41,6 +22,8 @@ pub(crate) struct Bpe {
     byte_level: bool,
     whole_words: bool,
     unknown: Option<u32>,
+    /// Every start of a token, if the longest match is taken instead of merging, as RWKV does.
+    starts: Option<AHashSet<String>>,
 }
 
 impl Bpe {
@@ -48,7 +31,14 @@ impl Bpe {
     pub fn new(Merges { tokens, merges }: Merges, model: &mut Value) -> Self {
         let ids: AHashMap<String, u32> = tokens.iter().cloned().zip(0..).collect();
         let ranked = merges.iter().zip(0..);
+        let starts = tokens.iter().flat_map(|token| {
+            let ends = token
+                .char_indices()
+                .map(|(at, letter)| at + letter.len_utf8());
+            ends.map(|end| token[..end].to_owned())
+        });
         let bpe = Bpe {
+            starts: (model["longest_match"] == true).then(|| starts.collect()),
             merges: ranked
                 .map(|(&[a, b, both], rank)| ([a, b], [rank, both]))
                 .collect(),
@@ -93,6 +83,9 @@ impl Bpe {
                 .collect(),
             false => String::from_utf8_lossy(bytes).into(),
         };
+        if let Some(starts) = &self.starts {
+            return self.match_longest(&word, starts, out);
+        }
         if let Some(&id) = self.whole_words.then(|| self.ids.get(&word)).flatten() {
             return out.push(id);
         }
@@ -109,6 +102,20 @@ impl Bpe {
         }
         self.merge(&mut ids);
         out.extend(ids.into_iter().filter(|&id| id != GONE));
+    }
+
+    fn match_longest(&self, mut rest: &str, starts: &AHashSet<String>, out: &mut Vec<u32>) {
+        while let Some(first) = rest.chars().next() {
+            let pieces = rest
+                .char_indices()
+                .map(|(at, letter)| &rest[..at + letter.len_utf8()]);
+            let pieces = pieces.take_while(|&piece| starts.contains(piece));
+            let tokens =
+                pieces.filter_map(|piece| Some((piece.len(), Some(*self.ids.get(piece)?))));
+            let (length, id) = tokens.last().unwrap_or((first.len_utf8(), self.unknown));
+            out.extend(id);
+            rest = &rest[length..];
+        }
     }
 
     /// Joins the pair with the best rank, leftmost first, until none is left.

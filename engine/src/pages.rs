@@ -2,6 +2,9 @@
 //!
 //! A full page is shared by all sequences that begin with the tokens up to its end. A page that
 //! nobody uses keeps its content until it is the one that has been idle longest.
+//!
+//! A recurrent state cannot go back or be shared. So with one, a sequence saves work only if it
+//! begins with all the tokens that an idle slot has read, as the next turn of a chat does.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -16,6 +19,8 @@ pub(crate) struct Lease {
     pub pages: Vec<u32>,
     /// How many positions are written.
     pub length: usize,
+    /// Where a recurrent model keeps its state.
+    pub slot: usize,
 }
 
 #[derive(Clone, Default)]
@@ -39,15 +44,27 @@ pub(crate) struct Pages {
     by_prefix: HashMap<Prefix, Vec<u32>>,
     idle: BTreeSet<(u64, u32)>,
     clock: u64,
+    /// Empty unless the model is recurrent.
+    slots: Vec<Slot>,
+}
+
+/// The recurrent state of one sequence.
+#[derive(Clone, Default)]
+struct Slot {
+    /// All that it has read.
+    tokens: Vec<u32>,
+    idle_since: u64,
+    busy: bool,
 }
 
 impl Pages {
-    pub fn new(count: usize) -> Self {
+    pub fn new(count: usize, slots: usize) -> Self {
         Pages {
             pages: vec![Page::default(); count],
             by_prefix: HashMap::new(),
             idle: (0..count as u32).map(|page| (0, page)).collect(),
             clock: 0,
+            slots: vec![Slot::default(); slots],
         }
     }
 
@@ -58,19 +75,11 @@ impl Pages {
     /// Pages for all of `tokens`, if there are enough, with as many already written as can be. The
     /// last token never is, since its logits are needed.
     pub fn lease(&mut self, tokens: &[u32]) -> Option<Lease> {
-        let mut lease = Lease::default();
-        let mut prefix = Prefix::default();
-        for chunk in tokens[..tokens.len() - 1].chunks(PAGE) {
-            let Some((length, id)) = self.longest_match(&prefix, chunk) else {
-                break;
-            };
-            lease.pages.push(id);
-            lease.length += length;
-            if length < PAGE {
-                break;
-            }
-            prefix = self.pages[id as usize].next_prefix();
-        }
+        let known = &tokens[..tokens.len() - 1];
+        let mut lease = match self.slots.is_empty() {
+            true => self.written(known),
+            false => self.resume(known)?,
+        };
         let shared = lease
             .pages
             .iter()
@@ -84,7 +93,56 @@ impl Pages {
             page.tokens.truncate(lease.length - index * PAGE);
             page.users += 1;
         }
+        if let Some(slot) = self.slots.get_mut(lease.slot) {
+            slot.tokens.truncate(lease.length);
+            slot.busy = true;
+        }
         self.grow(&mut lease, tokens.len()).then_some(lease)
+    }
+
+    /// The pages that hold the longest start of `tokens`.
+    fn written(&self, tokens: &[u32]) -> Lease {
+        let mut lease = Lease::default();
+        let mut prefix = Prefix::default();
+        for chunk in tokens.chunks(PAGE) {
+            let Some((length, id)) = self.longest_match(&prefix, chunk) else {
+                break;
+            };
+            lease.pages.push(id);
+            lease.length += length;
+            if length < PAGE {
+                break;
+            }
+            prefix = self.pages[id as usize].next_prefix();
+        }
+        lease
+    }
+
+    /// The idle slot that has read the longest start of `tokens` and still has its pages, or else
+    /// the one that has been idle longest.
+    fn resume(&self, tokens: &[u32]) -> Option<Lease> {
+        let idle = self.slots.iter().enumerate().filter(|(_, slot)| !slot.busy);
+        let resumed = idle
+            .clone()
+            .filter_map(|(slot, Slot { tokens: read, .. })| {
+                let lease =
+                    (!read.is_empty() && tokens.starts_with(read)).then(|| self.written(read))?;
+                (lease.length == read.len()).then_some(Lease { slot, ..lease })
+            });
+        resumed.max_by_key(|lease| lease.length).or_else(|| {
+            let (slot, _) = idle.min_by_key(|(_, slot)| slot.idle_since)?;
+            Some(Lease {
+                slot,
+                ..Lease::default()
+            })
+        })
+    }
+
+    /// Notes that a step has failed, which leaves the state of `lease` unknown.
+    pub fn spoil(&mut self, lease: &Lease) {
+        if let Some(slot) = self.slots.get_mut(lease.slot) {
+            slot.tokens.clear();
+        }
     }
 
     /// The page after `prefix` that holds the most of `chunk`. Only the idle last page of a
@@ -125,6 +183,9 @@ impl Pages {
 
     /// Notes that `tokens` have been written at the end of `lease`.
     pub fn record(&mut self, lease: &mut Lease, tokens: &[u32]) {
+        if let Some(slot) = self.slots.get_mut(lease.slot) {
+            slot.tokens.extend(tokens);
+        }
         for &token in tokens {
             let index = lease.length / PAGE;
             let id = lease.pages[index];
@@ -143,6 +204,10 @@ impl Pages {
 
     /// Takes back the pages of `lease`, and leaves it empty.
     pub fn release(&mut self, lease: &mut Lease) {
+        if let Some(slot) = self.slots.get_mut(lease.slot) {
+            self.clock += 1;
+            (slot.busy, slot.idle_since) = (false, self.clock);
+        }
         // The end of a sequence is of no use without its start, so it goes first.
         for id in std::mem::take(lease).pages.into_iter().rev() {
             let page = &mut self.pages[id as usize];

@@ -47,8 +47,9 @@ pub(crate) struct Scheduler<'a> {
 
 impl<'a> Scheduler<'a> {
     pub fn new(batch: Batch<'a>, tokenizer: &'a Tokenizer, context: usize) -> Self {
+        let slots = usize::from(batch.is_recurrent()) * batch.limits().sequences;
         Scheduler {
-            pages: Pages::new(batch.limits().pages),
+            pages: Pages::new(batch.limits().pages, slots),
             batch,
             tokenizer,
             context,
@@ -71,6 +72,7 @@ impl<'a> Scheduler<'a> {
             && let Err(error) = self.run()
         {
             for sequence in &mut self.running[..self.counts.len()] {
+                self.pages.spoil(&sequence.lease);
                 sequence.outcome = Some(Err(error.clone()));
             }
         }
@@ -101,12 +103,17 @@ impl<'a> Scheduler<'a> {
                 self.preempt();
                 continue;
             }
-            let start = sequence.lease.length;
+            let (start, slot) = (sequence.lease.length, sequence.lease.slot);
             let unread = &sequence.tokens[start..];
             let count = unread.len().min(self.batch.room());
             let outputs = usize::from(count == unread.len());
-            self.batch
-                .push(&unread[..count], start, &sequence.lease.pages, outputs);
+            self.batch.push(
+                &unread[..count],
+                start,
+                &sequence.lease.pages,
+                slot,
+                outputs,
+            );
             self.counts.push(count);
         }
     }

@@ -2,11 +2,11 @@
 
 use ahash::AHashMap;
 use serde_json::{Map, Value};
-use tensorkiln_ir::language::TextConfig;
+use tensorkiln_ir::language::{TextConfig, byte_of};
 use tokenizers::EncodeOptions;
 use tokenizers::decoders::Decoder;
 
-use crate::bpe::{Bpe, byte_of};
+use crate::bpe::Bpe;
 use crate::{Error, Result};
 
 /// A model's tokenizer, with the rest of its [`TextConfig`].

@@ -4,7 +4,8 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use crate::{
-    Attention, Builder, DType, Function, Graph, GraphError, Node, Op, Pairing, Reducer, Tensor,
+    Attention, Builder, DType, Derived, Function, Graph, GraphError, Node, Op, Pairing, Reducer,
+    Tensor,
 };
 
 /// Rewrites `graph` in primitives, leaving the nodes for which `keep` holds.
@@ -51,7 +52,10 @@ fn definition<'g>(op: &Op, operands: &[Tensor<'g>]) -> Option<Tensor<'g>> {
         Op::Gelu => gelu(x),
         Op::GeluTanh => x * (x * (x * x * 0.044715 + 1.0) * (2.0 * FRAC_2_PI.sqrt())).sigmoid(),
         Op::Rope { pairing } => rope(pairing, x, operands[1], operands[2]),
-        Op::Attention(settings) => attention(settings, operands.try_into().ok()?),
+        Op::Attention(settings) => {
+            let (usual, sinks) = operands.split_first_chunk()?;
+            attention(settings, *usual, sinks.first().copied())
+        }
         Op::Derived(ref derived) => derived.define(operands).ok()?,
         _ => return None,
     })
@@ -146,7 +150,11 @@ fn rope<'g>(pairing: Pairing, x: Tensor<'g>, cos: Tensor<'g>, sin: Tensor<'g>) -
     }
 }
 
-fn attention<'g>(settings: Attention, operands: [Tensor<'g>; 6]) -> Tensor<'g> {
+fn attention<'g>(
+    settings: Attention,
+    operands: [Tensor<'g>; 6],
+    sinks: Option<Tensor<'g>>,
+) -> Tensor<'g> {
     let [queries, keys, values, table, sequences, last] = operands;
     let (heads, kv_heads) = (queries.dim(1).bound, keys.dim(2).bound);
     let context = table.width().bound * keys.dim(1).bound;
@@ -171,9 +179,22 @@ fn attention<'g>(settings: Attention, operands: [Tensor<'g>; 6]) -> Tensor<'g> {
     if let Some(cap) = settings.soft_cap {
         scores = (scores / cap.0).tanh() * cap.0;
     }
-    let weights = visible
-        .select(scores, scores.scalar(f64::NEG_INFINITY))
-        .softmax();
+    if let Some(max_bias) = settings.alibi {
+        // The bias at a distance of 1.
+        let zeros = scores.scalar(0.0).broadcast([heads, 1, 1]);
+        let slopes = zeros.apply(Derived::Alibi { max_bias, past: 1 });
+        scores = scores + slopes.reshape([kv_heads, heads / kv_heads, 1]) * age.cast(DType::F32);
+    }
+    let scores = visible.select(scores, scores.scalar(f64::NEG_INFINITY));
+    let weights = match sinks {
+        None => scores.softmax(),
+        Some(sinks) => {
+            let mut shape = scores.shape();
+            shape[3] = 1.into();
+            let sinks = sinks.reshape(shape[1..].to_vec()).broadcast(shape);
+            scores.concat(sinks, 3).softmax().slice(3, 0, context)
+        }
+    };
     let seen = visible.select(values.permute(&[0, 1, 3, 2]), values.scalar(0.0));
     weights
         .matmul(seen)

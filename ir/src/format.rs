@@ -106,6 +106,12 @@ impl Format {
         self.description().coding
     }
 
+    /// A power of two by which its weights are smaller than its [`coding`](Self::coding) says. An
+    /// `f16` factor could not hold it without loss, so the compiler scales a kernel's results.
+    pub fn unit(self) -> f32 {
+        self.description().unit
+    }
+
     /// Weights in a block.
     pub fn block(self) -> usize {
         self.coding().block
@@ -128,7 +134,7 @@ impl Format {
         for (bytes, values) in blocks.zip(values.chunks_exact_mut(coding.block)) {
             self.unpack(bytes, &mut block);
             for (group, values) in values.chunks_exact_mut(coding.group).enumerate() {
-                let scale = block.factor.to_f32() * f32::from(block.scales[group]);
+                let scale = self.unit() * block.factor.to_f32() * f32::from(block.scales[group]);
                 let minimum = block.minimum_factor.to_f32() * f32::from(block.minimums[group]);
                 for (value, &code) in values.iter_mut().zip(&block.codes[group * coding.group..]) {
                     *value = scale * coding.level(code) as f32 - minimum;

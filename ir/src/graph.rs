@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Index;
 
 use crate::infer::infer;
-use crate::{Op, Symbol, Type};
+use crate::{Op, Recurrence, Symbol, Type};
 
 /// The result of a node, named by the node's position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -123,6 +123,15 @@ impl Graph {
         matches!(self[value].op, Op::State { .. }).then_some(value)
     }
 
+    /// The sizes of `node`, if it is a recurrence with the operands that it needs.
+    pub fn recurrence(&self, node: &Node) -> Option<Recurrence> {
+        let Op::Recurrence { rule } = node.op else {
+            return None;
+        };
+        let types = Vec::from_iter(node.operands.iter().map(|&operand| &self[operand].ty));
+        Recurrence::new(rule, &types).ok()
+    }
+
     /// The type of `op` on `operands`, or a reason that spells out their types.
     pub(crate) fn infer(
         &self,
@@ -171,6 +180,8 @@ pub(crate) struct Verifier {
     output_names: HashSet<String>,
     /// Versions of a state that a scatter has replaced.
     replaced: HashSet<Value>,
+    /// The states of recurrences.
+    taken: HashSet<Value>,
     /// The value that each view looks at.
     viewed: HashMap<Value, Value>,
 }
@@ -204,6 +215,15 @@ impl Verifier {
                 return Err("scatter writes to a state only".into());
             }
             self.replaced.insert(operands[0]);
+        } else if let Op::Recurrence { .. } = op {
+            let (state, nodes) = (operands[0], &graph.nodes[..=value.0]);
+            let reads = nodes[state.0..].iter().flat_map(|node| &node.operands);
+            let reads = reads.chain(graph.outputs.iter().map(|(_, value)| value));
+            let alone = reads.filter(|&&read| read == state).count() == 1;
+            if !(alone && matches!(graph[state].op, Op::State { .. })) {
+                return Err("a recurrence needs a state of its own".into());
+            }
+            self.taken.insert(state);
         }
         Ok(())
     }
@@ -230,6 +250,9 @@ impl Verifier {
     fn read(&self, value: Value, defined: usize) -> Result<(), String> {
         if value.0 >= defined {
             return Err(format!("%{} is read before it is defined", value.0));
+        }
+        if self.taken.contains(&value) {
+            return Err("reads the state of a recurrence".into());
         }
         if self.replaced.contains(&self.source(value)) {
             return Err("reads a version of a state that a scatter has replaced".into());

@@ -1,6 +1,6 @@
 //! The typing rule of each op.
 
-use crate::{Builder, DType, Dim, Function, Op, Type};
+use crate::{Builder, DType, Dim, Function, Op, Recurrence, Type};
 
 /// The most axes that a tensor may have.
 const MAX_RANK: usize = 8;
@@ -80,9 +80,30 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], declared: Option<&Type>) -> Res
             with_last_axis(x, DType::I32, None)?
         }
         (Op::Rope { .. }, [x, cos, sin]) => rope(x, cos, sin)?,
-        (Op::Attention(settings), &[queries, keys, values, table, sequences, last]) => {
+        (
+            Op::Attention(settings),
+            &[
+                queries,
+                keys,
+                values,
+                table,
+                sequences,
+                last,
+                ref sinks @ ..,
+            ],
+        ) if sinks.len() <= 1 => {
             require!(settings.window != Some(0), "needs a window of at least 1");
-            attention(queries, [keys, values], table, [sequences, last])?
+            let ty = attention(queries, [keys, values], table, [sequences, last])?;
+            for sinks in sinks {
+                require!(
+                    float(sinks)?.shape == ty.shape[1..2],
+                    "needs a sink for each head"
+                );
+            }
+            ty
+        }
+        (&Op::Recurrence { rule }, _) => {
+            Recurrence::new(rule, operands).and_then(|_| float(operands[3]))?
         }
         (Op::Derived(derived), _) => Builder::default().type_of(derived, operands)?,
         _ => return Err(format!("does not take {} operands", operands.len())),

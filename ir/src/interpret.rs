@@ -118,6 +118,17 @@ impl Interpreter {
                 })
             } else if let Some(kept) = self.kept.get(&value) {
                 kept.clone()
+            } else if let Some(recurrence) = self.graph.recurrence(node) {
+                let operands = Vec::from_iter(node.operands.iter().map(|v| &values[v.0].data[..]));
+                let mut state = Array::clone(&values[node.operands[0].0]);
+                let data = recurrence.evaluate(
+                    &mut state.data,
+                    [operands[1], operands[2]],
+                    &operands[3..],
+                    |function, a, b| function.evaluate(&[a, b], false),
+                );
+                self.kept.insert(node.operands[0], Rc::new(state));
+                Rc::new(Array { shape, data })
             } else {
                 let operands: Vec<&Array> = node.operands.iter().map(|v| &*values[v.0]).collect();
                 Rc::new(evaluate(node, shape, &operands))
@@ -152,7 +163,7 @@ fn clamp(index: f64, length: usize) -> usize {
 /// The result of one node of [`Interpreter::graph`], with this `shape`.
 ///
 /// # Panics
-/// If the node is an input, a weight, a state or a composite op, or the arrays do not fit it.
+/// If the node is an input, a weight, a state, a recurrence or a composite op, or the arrays do not fit it.
 pub fn evaluate(node: &Node, shape: Vec<usize>, operands: &[&Array]) -> Array {
     let (dtype, rank, count) = (node.ty.dtype, shape.len(), shape.iter().product());
     let data = match (&node.op, operands) {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attention, Bucket, Coding, DType, ExprId, Exprs, Reducer};
+use crate::{Attention, Bucket, Coding, DType, ExprId, Exprs, Recurrence, Reducer};
 
 /// A position in a kernel's arguments.
 pub type Slot = usize;
@@ -197,6 +197,8 @@ pub struct AttentionKernel {
     pub values: Cache,
     /// The scale, the window and the cap.
     pub settings: Attention,
+    /// Whether the result is followed by one more argument: an `f32` sink for each head.
+    pub sinks: bool,
 }
 
 /// A kernel's anchor, with what is fused around it.
@@ -210,6 +212,8 @@ pub enum Body {
     Lookup(Lookup),
     /// Attention over a paged cache.
     Attention(AttentionKernel),
+    /// A linear recurrence.
+    Recurrence(Recurrence),
 }
 
 /// What one dispatch computes.

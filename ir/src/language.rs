@@ -8,6 +8,7 @@
 //! | [`POSITIONS`] | `i32[tokens]` | its position in its sequence |
 //! | [`SEQUENCES`] | `i32[tokens]` | its sequence's row in the page table |
 //! | [`PAGES`] | `i32[sequences, context / PAGE]` | each sequence's pages of the cache, in order |
+//! | [`SLOTS`] | `i32[tokens]` | only for recurrent models: where its sequence's state is kept |
 //! | [`WANTED`] | `i32[outputs]` | the tokens whose logits are wanted |
 //! | [`LOGITS`] | `f32[outputs, vocabulary]` | their logits |
 //! | [`BEST`] | `i32[outputs]` | the most likely next token of each |
@@ -30,6 +31,10 @@ pub const POSITIONS: &str = "positions";
 pub const SEQUENCES: &str = "sequences";
 /// The page table.
 pub const PAGES: &str = "pages";
+/// The input of slots. There is one for each of [`Limits::sequences`], and position 0 clears it.
+pub const SLOTS: &str = "slots";
+/// How the names of states begin that have slots. All others have pages.
+pub const RECURRENT: &str = "recurrent.";
 /// The input that picks the tokens with outputs.
 pub const WANTED: &str = "wanted";
 /// The output of logits.
@@ -112,6 +117,24 @@ impl Default for Sampling {
             repetition_penalty: 1.0,
         }
     }
+}
+
+/// How byte-level BPE writes each byte: as in Latin-1 if that prints, else in order from U+0100.
+pub const LETTERS: [char; 256] = {
+    let (mut letters, mut byte, mut spare) = (['\0'; 256], 0, 0x100);
+    while byte < 256 {
+        let prints = matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff);
+        letters[byte] = char::from_u32(if prints { byte as u32 } else { spare }).unwrap();
+        spare += !prints as u32;
+        byte += 1;
+    }
+    letters
+};
+
+/// The byte that one of [`LETTERS`] stands for.
+pub fn byte_of(letter: char) -> u8 {
+    let found = LETTERS.iter().position(|&known| known == letter);
+    found.unwrap_or_default() as u8
 }
 
 /// The tables of byte-pair encoding.

@@ -6,6 +6,7 @@
 //! | `types`, `format` | element types, shapes, and the quantized weight formats |
 //! | `op`, `infer`, `expand` | the ops, their typing rules, and composite ops as primitives |
 //! | `derived`, `image` | ops that are nothing but their definitions, such as pooling and top-k |
+//! | `recurrence` | the scans of Mamba, RWKV and linear attention, as one op |
 //! | `graph`, `builder`, `text` | the graph and its verifier, building one, its text form |
 //! | `interpret` | the f64 interpreter that every backend is tested against |
 //! | `expr`, `kernel` | what one dispatch computes |
@@ -32,6 +33,7 @@ mod op;
 pub mod panels;
 mod plan;
 mod program;
+mod recurrence;
 mod target;
 mod text;
 mod types;
@@ -55,5 +57,6 @@ pub use plan::{
     Step,
 };
 pub use program::{Code, Launch, MachineCode, Program};
+pub use recurrence::{Recurrence, Rule};
 pub use target::{Cpu, Device, Gpu, Target};
 pub use types::{DType, Dim, Symbol, Type};

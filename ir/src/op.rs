@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::Derived;
+use crate::{Derived, Rule};
 
 /// An `f64` that compares by its bits, so that ops and expressions can be hashed.
 #[derive(Clone, Copy, Debug)]
@@ -182,6 +182,8 @@ pub struct Attention {
     pub window: Option<usize>,
     /// If set, a scaled score `s` becomes `cap * tanh(s / cap)`.
     pub soft_cap: Option<Number>,
+    /// If set, the `max_bias` of [`Derived::Alibi`], which then lowers each score by its distance.
+    pub alibi: Option<Number>,
 }
 
 /// What a node computes. Indices that point outside a tensor are clamped into it.
@@ -251,8 +253,14 @@ pub enum Op {
     Rope { pairing: Pairing },
     /// `(queries [tokens, heads, size], keys [pages, page, kv_heads, size], values, table
     /// [sequences, n], sequences [tokens], last [tokens])`. A token attends to positions `0..=last`
-    /// of its sequence, whose row in the table lists its pages.
+    /// of its sequence, whose row in the table lists its pages. A last operand `sinks [heads]` is a
+    /// score that joins each head's softmax, with no value.
     Attention(Attention),
+    /// `(state [slots, heads, key size, value size], slots [tokens], positions [tokens], values
+    /// [tokens, heads, value size], ..)`: each token in turn changes its slot as the rule says, and
+    /// gets a result like its values. At position 0 it first clears the slot. Nothing else may use
+    /// the state.
+    Recurrence { rule: Rule },
 
     /// A function of the elements of operands that have one shape.
     #[serde(untagged)]

@@ -140,6 +140,31 @@ fn each_broken_rule_is_named_with_its_line() {
 }
 
 #[test]
+fn a_recurrence_has_its_state_to_itself() {
+    let start = "%s = state name=\"s\" : f32[2, 1, 4, 6]\n%i = iota : i32[3]\n\
+        %v = input name=\"v\" : f32[3, 1, 6]\n%f = weight name=\"f\" : f16[1, 6, 4]";
+    let scan = "%y = recurrence %s %i %i %v %f rule=\"convolution\"";
+    let parse = |lines: [&str; 2]| [start, lines[0], lines[1]].join("\n").parse::<Graph>();
+    let graph = parse([scan, ""]).unwrap();
+    assert_eq!(graph.to_string().parse(), Ok(graph));
+    for (lines, reason) in [
+        (["%z = abs %s", scan], "needs a state of its own"),
+        ([scan, "%z = abs %s"], "reads the state of a recurrence"),
+        (
+            [&scan.replace("%f", "%v"), ""],
+            "needs f32[1, 6, 4] as its operand 4",
+        ),
+        (
+            [&scan.replace("convolution", "delta"), ""],
+            "takes 8 operands",
+        ),
+    ] {
+        let error = parse(lines).unwrap_err();
+        assert!(error.reason.contains(reason), "{lines:?}: {error}");
+    }
+}
+
+#[test]
 fn a_graph_made_by_hand_is_verified_before_it_runs() {
     let mut graph: Graph = "%x = iota : i32[2]\n%y = add %x %x".parse().unwrap();
     graph.nodes[1].operands[0] = Value(1);

@@ -18,7 +18,10 @@ pub struct Config {
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let file = crate::tensors::map(path)?;
     let bytes = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file);
-    serde_json::from_slice(bytes).map_err(|error| Error::file(path, error))
+    // Python writes this word, which JSON lacks.
+    let lenient =
+        || serde_json::from_str(&str::from_utf8(bytes).ok()?.replace(" Infinity", " null")).ok();
+    serde_json::from_slice(bytes).or_else(|error| lenient().ok_or_else(|| Error::file(path, error)))
 }
 
 impl Config {

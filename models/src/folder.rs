@@ -14,7 +14,7 @@ use crate::{Config, Error, Result, Stored, Tensors};
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const INDEX: &str = "model.safetensors.index.json";
 /// The files, other than weights, that are read where a model has them.
-pub(crate) const SETTINGS: [&str; 10] = [
+pub(crate) const SETTINGS: [&str; 11] = [
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
@@ -22,23 +22,28 @@ pub(crate) const SETTINGS: [&str; 10] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    crate::vocabulary::rwkv::FILE,
     "modules.json",
     "1_Pooling/config.json",
     INDEX,
 ];
 
 /// What task heads and multimodal models put before the names of the model that they wrap.
-const WRAPPERS: [&str; 6] = [
+const WRAPPERS: [&str; 8] = [
     "model",
     "language_model",
     "transformer",
+    "backbone",
+    "rwkv",
     "bert",
     "vit",
     "resnet",
 ];
 /// Tensors whose names hold one of these are no part of the graph.
-const IGNORED: [&str; 5] = [
+const IGNORED: [&str; 7] = [
     "vision_tower.",
+    "visual.",
+    "mtp.",
     "multi_modal_projector.",
     "rotary_emb.inv_freq",
     "position_ids",
@@ -50,8 +55,10 @@ pub(crate) fn read_config(folder: &Path) -> Result<(Config, &'static Architectur
     let mut config = Config::read(&folder.join("config.json"))?;
     if let Some(quantization) = config.section("quantization_config")? {
         let method: String = quantization.require("quant_method")?;
-        let what = format!("a safetensors model that is quantized with {method}");
-        return Err(Error::Unsupported(what));
+        if method != "mxfp4" {
+            let what = format!("a safetensors model that is quantized with {method}");
+            return Err(Error::Unsupported(what));
+        }
     }
     if let Some(text) = config.section("text_config")? {
         config.overlay(text);
@@ -106,15 +113,26 @@ fn read_safetensors(path: &Path, tensors: &mut Tensors) -> Result<()> {
     entries.sort_by_key(|(_, entry)| entry.data_offsets);
     for (name, entry) in entries {
         let fault = |reason| Error::file(path, format!("the tensor `{name}` {reason}"));
+        let mut shape = entry.shape.clone();
         let dtype = match entry.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
             // The causal masks that old checkpoints hold.
             Dtype::BOOL | Dtype::U8 if name.ends_with("attn.bias") => continue,
+            // The bytes of MXFP4, four at a time, until the architecture joins them.
+            Dtype::U8 if name.ends_with("_blocks") || name.ends_with("_scales") => {
+                let joined =
+                    shape
+                        .len()
+                        .saturating_sub(if name.ends_with("_blocks") { 1 } else { 3 });
+                let bytes: usize = shape.drain(joined..).product();
+                shape.push(bytes / 4);
+                DType::I32
+            }
             other => return Err(fault(format!("is {other}, which is not supported"))),
         };
-        let ty = Type::new(dtype, entry.shape.clone());
+        let ty = Type::new(dtype, shape);
         let stored = Stored::mapped(ty, &map, 8 + header + entry.data_offsets.0).map_err(fault)?;
         let parts = name.split('.').skip_while(|part| WRAPPERS.contains(part));
         let name = parts.collect::<Vec<_>>().join(".");
@@ -151,17 +169,20 @@ impl Import {
         Ok(())
     }
 
-    /// Renames modules by `names`, in which `#` stands for a layer's number, and drops those whose
+    /// Renames modules and tensors by `names`, in which `#` stands for a layer's number, and drops those whose
     /// new name is empty.
     pub fn rename(&mut self, names: &[(&str, &str)]) {
         let renamed = |name: &str| {
             let (module, kind) = name.rsplit_once('.')?;
             let layer = module.split('.').find(|part| part.parse::<u32>().is_ok());
             let layer = layer.unwrap_or("#");
-            let pattern = module.replacen(layer, "#", 1);
-            let (_, new) = names.iter().find(|(old, _)| *old == pattern)?;
+            let find = |name: &str| {
+                let pattern = name.replacen(layer, "#", 1);
+                let (_, new) = names.iter().find(|(old, _)| *old == pattern)?;
+                Some(new.replace('#', layer))
+            };
             let kind = kind.replace("gamma", "weight").replace("beta", "bias");
-            Some(format!("{}.{kind}", new.replace('#', layer)))
+            find(name).or_else(|| Some(format!("{}.{kind}", find(module)?)))
         };
         for (name, stored) in std::mem::take(&mut self.gguf.tensors.0) {
             let name = renamed(&name).unwrap_or(name);
@@ -171,10 +192,10 @@ impl Import {
         }
     }
 
-    /// Replaces each tensor whose name holds one of `parts`.
+    /// Replaces each tensor whose name, with a dot after it, holds one of `parts`.
     pub fn change(&mut self, parts: &[&str], change: impl Fn(Stored) -> Stored) {
         for (name, stored) in &mut self.gguf.tensors.0 {
-            if parts.iter().any(|part| name.contains(part)) {
+            if parts.iter().any(|part| format!("{name}.").contains(part)) {
                 *stored = change(stored.clone());
             }
         }

@@ -127,17 +127,10 @@ fn tensor_entry(reader: &mut Reader<'_>) -> Option<(String, Vec<usize>, u32, usi
 }
 
 fn unknown_format(id: u32) -> String {
-    let name = match id {
-        16 => "IQ2_XXS",
-        17 => "IQ2_XS",
-        18 => "IQ3_XXS",
-        19 => "IQ1_S",
-        22 => "IQ2_S",
-        29 => "IQ1_M",
-        40 => "NVFP4",
-        _ => return format!("format number {id}"),
-    };
-    format!("the format {name}")
+    match id {
+        40 => "the format NVFP4".into(),
+        _ => format!("format number {id}"),
+    }
 }
 
 /// Every element type with its number in a file.

@@ -68,7 +68,8 @@ impl Stored {
         Ok(Stored { ty, data })
     }
 
-    fn lazy(ty: Type, bytes: impl Fn() -> Vec<u8> + Send + Sync + 'static) -> Self {
+    /// A tensor whose bytes are computed when they are first read.
+    pub(crate) fn lazy(ty: Type, bytes: impl Fn() -> Vec<u8> + Send + Sync + 'static) -> Self {
         let data = Data::Derived(Arc::new(bytes), OnceLock::new());
         Stored { ty, data }
     }
@@ -90,6 +91,60 @@ impl Stored {
             self.release();
             encode_floats(ty.dtype, &values)
         })
+    }
+
+    /// The `f32` tensor of `function` of each element.
+    pub(crate) fn mapped_by(self, function: fn(f32) -> f32) -> Self {
+        let ty = Type::new(DType::F32, self.ty.shape.clone());
+        self.derive(ty, move |values| values.into_iter().map(function).collect())
+    }
+
+    /// Without its axes of length 1.
+    pub(crate) fn squeezed(mut self) -> Self {
+        self.ty.shape.retain(|dim| dim.bound > 1);
+        self
+    }
+
+    /// As a matrix with so many rows, if its elements make one.
+    pub(crate) fn with_rows(mut self, rows: usize) -> Self {
+        if self.ty.count().is_multiple_of(rows) {
+            self.ty = Type::new(self.ty.dtype, [rows, self.ty.count() / rows]);
+        }
+        self
+    }
+
+    /// The entries of an axis that `choose` lists, given its length, if it has them all.
+    pub(crate) fn picked(self, axis: usize, choose: impl Fn(usize) -> Vec<usize>) -> Option<Self> {
+        let (bounds, mut ty) = (self.ty.bounds(), self.ty.clone());
+        let length = *bounds.get(axis)?;
+        let (chosen, size) = (
+            choose(length),
+            ty.dtype.bytes(bounds[axis + 1..].iter().product()),
+        );
+        ty.shape[axis] = chosen.len().into();
+        (size > 0 && chosen.iter().all(|&entry| entry < length)).then(|| {
+            Stored::lazy(ty, move || {
+                // A clone, so that what a derived tensor computes is dropped again.
+                let (whole, mut bytes) = (self.clone(), Vec::new());
+                for entries in whole.bytes().chunks_exact(length * size) {
+                    chosen
+                        .iter()
+                        .for_each(|entry| bytes.extend(&entries[entry * size..][..size]));
+                }
+                whole.release();
+                bytes
+            })
+        })
+    }
+
+    /// With its last two axes exchanged, if it has two.
+    pub(crate) fn transposed(self) -> Self {
+        let (mut ty, bounds) = (self.ty.clone(), self.ty.bounds());
+        let [.., rows, columns] = bounds[..] else {
+            return self;
+        };
+        ty.shape[bounds.len() - 2..].reverse();
+        self.transpose(ty, rows, columns)
     }
 
     /// `parts` along a new first axis, if they have one type.

@@ -3,6 +3,7 @@
 //! Every kind of vocabulary becomes a `tokenizer.json`, with the tables of BPE kept beside it.
 
 mod read;
+pub(crate) mod rwkv;
 mod splits;
 mod write;
 
@@ -45,11 +46,16 @@ const ENDS: [&str; 13] = [
     "<|END_OF_TURN_TOKEN|>",
 ];
 
-/// The text settings in a Hugging Face folder, if it has a `tokenizer.json`.
+/// The text settings in a Hugging Face folder, if it has a `tokenizer.json` or RWKV's vocabulary.
 pub fn from_folder(folder: &Path, context: usize) -> Result<Option<TextConfig>> {
     let mut tokenizer = read_json(folder, "tokenizer.json")?;
     if tokenizer.is_null() {
-        return Ok(None);
+        let Some(file) = read_text(folder, rwkv::FILE)? else {
+            return Ok(None);
+        };
+        let damaged =
+            |line| Error::file(&folder.join(rwkv::FILE), format!("line {line} is damaged"));
+        return from_gguf(&rwkv::metadata(&file).map_err(damaged)?, context);
     }
     tk_convert::canonicalize_value(&mut tokenizer)
         .map_err(|error| Error::file(&folder.join("tokenizer.json"), error))?;

@@ -91,6 +91,14 @@ impl<'f> Fusion<'f> {
         let node = &self.graph[self.root];
         if let Op::Attention(settings) = node.op {
             return Ok(self.attention(settings));
+        } else if let Some(recurrence) = self.graph.recurrence(node) {
+            let operands = node
+                .operands
+                .iter()
+                .map(|&value| operand(self.graph, value));
+            let mut task = self.anchor(Body::Recurrence(recurrence), operands.collect());
+            task.kernel.arguments[0].written = true;
+            return Ok(task);
         } else if is_lookup(self.graph, node) {
             return Ok(self.lookup());
         }
@@ -315,14 +323,14 @@ impl<'f> Fusion<'f> {
             keys: cache(operands[1]),
             values: cache(operands[2]),
             settings,
+            sinks: operands.len() > 6,
         });
-        self.anchor(
-            body,
-            operands
-                .iter()
-                .map(|&value| operand(graph, value))
-                .collect(),
-        )
+        let operands = operands.iter().map(|&value| operand(graph, value));
+        let mut task = self.anchor(body, operands.collect());
+        // The result comes before the sinks.
+        task.operands[6..].rotate_right(1);
+        task.kernel.arguments[6..].rotate_right(1);
+        task
     }
 
     /// A task with no expressions, which reads these operands and writes the root.

@@ -101,8 +101,8 @@ fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
     for (value, node) in graph.iter() {
         needed.extend(node.operands.get(2).filter(|_| node.op == Op::MatMul));
         match (&node.op, &node.operands[..]) {
-            (Op::Attention(_), &[queries, _, _, table, sequences, last]) => {
-                needed.extend([value, queries, table, sequences, last]);
+            (Op::Attention(_) | Op::Recurrence { .. }, operands) => {
+                needed.extend(operands.iter().chain([&value]));
             }
             (Op::Gather, &[_, indices]) if is_lookup(graph, node) => {
                 needed.extend([value, indices])

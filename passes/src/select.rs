@@ -87,6 +87,7 @@ fn symbols(kernel: &Kernel) -> Vec<usize> {
         Body::Loops(nests) => nests.iter().map(|nest| nest.rows).collect(),
         Body::MatMul(matmul) => vec![matmul.rows],
         Body::Lookup(lookup) => vec![lookup.rows],
+        Body::Recurrence(recurrence) => vec![recurrence.tokens],
         Body::Attention(attention) => vec![attention.tokens, attention.sequences],
     };
     let read = kernel.exprs.iter().filter_map(|expr| {

@@ -2,8 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tensorkiln_ir::{DType, Experts, Graph, GraphError, Node, Op, Type, Value, expand};
+use tensorkiln_ir::{
+    DType, Experts, Function, Graph, GraphError, Node, Number, Op, Type, Value, expand,
+};
 
+use crate::roots::is_lookup;
 use crate::shape::{given, storage, viewed};
 
 pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
@@ -26,8 +29,9 @@ pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
         }
         Op::MatMul => is_matrix(&graph[node.operands[1]]),
         // Keys and values are laid out differently, so no state can be both.
-        Op::Attention(_) => {
-            cache(graph, node.operands[1]).is_some_and(|name| !values.contains(name))
+        Op::Attention(settings) => {
+            settings.alibi.is_none()
+                && cache(graph, node.operands[1]).is_some_and(|name| !values.contains(name))
                 && cache(graph, node.operands[2]).is_some_and(|name| !keys.contains(name))
         }
         _ => false,
@@ -82,7 +86,10 @@ fn live(graph: &Graph) -> Vec<bool> {
         .iter()
         .for_each(|(_, value)| live[value.0] = true);
     for (value, node) in graph.iter().rev() {
-        live[value.0] |= matches!(node.op, Op::Input { .. } | Op::State { .. } | Op::Scatter);
+        live[value.0] |= matches!(
+            node.op,
+            Op::Input { .. } | Op::State { .. } | Op::Scatter | Op::Recurrence { .. }
+        );
         if live[value.0] {
             node.operands
                 .iter()
@@ -107,7 +114,10 @@ fn rebuild(old: &Graph) -> Graph {
             *operand = renamed[operand.0];
             let copied = match node.op {
                 Op::Scatter => position > 0 && new.state_of(viewed(&new, *operand)).is_some(),
-                Op::Attention(_) => position == 0 && new[*operand].ty.dtype != DType::F32,
+                Op::Attention(_) => {
+                    matches!(position, 0 | 6) && new[*operand].ty.dtype != DType::F32
+                }
+                Op::Recurrence { .. } => position > 2 && new[*operand].ty.dtype != DType::F32,
                 _ => false,
             };
             if copied {
@@ -117,7 +127,7 @@ fn rebuild(old: &Graph) -> Graph {
         }
         renamed[value.0] = *known
             .entry(node)
-            .or_insert_with_key(|node| push(&mut new, node.clone()));
+            .or_insert_with_key(|node| push_scaled(&mut new, node));
     }
     let mut taken = HashSet::new();
     for (name, value) in &old.outputs {
@@ -130,6 +140,27 @@ fn rebuild(old: &Graph) -> Graph {
         new.outputs.push((name.clone(), value));
     }
     new
+}
+
+/// Adds `node`, times the unit of its weights if it reads them packed.
+fn push_scaled(graph: &mut Graph, node: &Node) -> Value {
+    let packed = match node.op {
+        Op::MatMul => Some(node.operands[1]),
+        _ => is_lookup(graph, node).then(|| node.operands[0]),
+    };
+    let value = push(graph, node.clone());
+    let unit = match packed.map(|weight| graph[weight].ty.dtype) {
+        Some(DType::Quantized(format)) if format.unit() != 1.0 => format.unit(),
+        _ => return value,
+    };
+    let like = |op, operands| Node {
+        op,
+        operands,
+        ty: node.ty.clone(),
+    };
+    let values = vec![Number(unit.into())];
+    let unit = push(graph, like(Op::Constant { values }, Vec::new()));
+    push(graph, like(Op::Map(Function::Mul), vec![value, unit]))
 }
 
 fn copy(graph: &mut Graph, value: Value, dtype: DType) -> Value {

@@ -17,7 +17,7 @@ fn pieces<'j>(job: Job<'j>) -> (Vec<&'j [Reduction]>, Vec<&'j [Store]>) {
             vec![&matmul.prologue.reductions],
             matmul.parts.iter().map(|part| &part.stores[..]).collect(),
         ),
-        Body::Lookup(_) | Body::Attention(_) => Default::default(),
+        Body::Lookup(_) | Body::Attention(_) | Body::Recurrence(_) => Default::default(),
     }
 }
 

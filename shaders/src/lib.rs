@@ -10,7 +10,7 @@
 //! | `unroll` | writes out the loops that a driver must not keep |
 //! | `expression`, `hooks` | a kernel's expressions as GLSL functions |
 //! | `layout` | how weights are packed |
-//! | `loops`, `lookup`, `attention` | the tiles and the shaders of those kernels |
+//! | `loops`, `lookup`, `attention`, `recurrence` | the tiles and the shaders of those kernels |
 //! | `matmul`, `dot`, `matrix` | the same for matmuls, by dot products or cooperative matrices |
 #![forbid(unsafe_code)]
 
@@ -23,6 +23,7 @@ mod lookup;
 mod loops;
 mod matmul;
 mod matrix;
+mod recurrence;
 mod shader;
 mod unroll;
 
@@ -154,6 +155,10 @@ pub fn signature(kernel: &Kernel, bucket: &Bucket) -> String {
             )
         }
         Body::Lookup(lookup) => format!("lookup {}x{}", lookup.rows.bound(bucket), lookup.depth),
+        Body::Recurrence(r) => {
+            let (rule, tokens, heads) = (r.rule, r.tokens.bound(bucket), r.heads);
+            format!("{rule} {tokens}x{heads}x{}x{}", r.key_size, r.value_size)
+        }
         Body::Attention(a) => {
             let (tokens, sequences) = (a.tokens.bound(bucket), a.sequences.bound(bucket));
             let (heads, sizes) = (
@@ -203,6 +208,7 @@ impl<'j> Job<'j> {
             Body::Loops(nests) => vec![(Tier::Portable, Ok(loops::tiles(self, nests)))],
             Body::Lookup(_) => vec![(Tier::Portable, Ok(vec![lookup::TILE]))],
             Body::MatMul(matmul) => matmul::tiers(self, matmul),
+            Body::Recurrence(r) => vec![(Tier::Portable, Ok(recurrence::tiles(self, r)))],
             Body::Attention(attention) => attention::tiers(self, attention),
         }
     }
@@ -218,6 +224,8 @@ impl<'j> Job<'j> {
             Body::Loops(nests) => loops::build(self, nests, tile),
             Body::Lookup(lookup) => Ok(lookup::build(self, lookup, tile)),
             Body::MatMul(matmul) => matmul::build(self, matmul, tier, tile),
+            Body::Recurrence(r) => recurrence::build(self, r, tile),
+            Body::Attention(a) if a.sinks => Err(Refusal("attention has sinks".into())),
             Body::Attention(attention) => attention::build(self, attention, tier, tile),
         }
     }

@@ -32,6 +32,7 @@ const TEMPLATES: &[(&str, &str)] = templates![
     "matrix_shared",
     "matrix_stage",
     "product",
+    "recurrence",
     "routes",
     "weights",
 ];

@@ -86,6 +86,13 @@ pub(super) fn parts(selected: &Selected) -> (&'static str, String) {
                 format!("{dtype}[{} x {}]", lookup.entries, lookup.depth),
             )
         }
+        Body::Recurrence(r) => {
+            let (rule, heads, keys, values) = (r.rule, r.heads, r.key_size, r.value_size);
+            (
+                "scan",
+                format!("{rule}, {heads} heads of {keys} x {values}"),
+            )
+        }
         Body::Attention(attention) => {
             let (heads, size, kv_heads) =
                 (attention.heads, attention.keys.size, attention.kv_heads);

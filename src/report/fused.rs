@@ -87,6 +87,14 @@ pub(super) fn body(kernel: &Kernel, symbols: &[Symbol]) -> String {
                 &format!("a2[row] = a0[clamp(a1[row], {})]", lookup.entries),
             );
         }
+        Body::Recurrence(r) => {
+            let (rule, result) = (r.rule, r.operands());
+            printer.line(1, &format!("for row in {}", extent(r.tokens)));
+            printer.line(
+                2,
+                &format!("a{result}[row] = {rule}(a0[a1[row]], a3[row], ..)"),
+            );
+        }
         Body::Attention(attention) => {
             printer.line(1, &format!("for row in {}", extent(attention.tokens)));
             let scale = attention.settings.scale.0 as f32;

@@ -2,10 +2,11 @@
 
 use rand::seq::SliceRandom;
 use tensorkiln_ir::language::PAGE;
-use tensorkiln_ir::{Attention, Bucket, DType, Number, Type};
+use tensorkiln_ir::{Attention, Bucket, DType, Number, Op, Type};
 
 use crate::case::{Case, input, seeded};
-use crate::harness::{check, full};
+use crate::harness::{check, check_on, full};
+use crate::targets::{MACHINES, Machine};
 
 /// For each sequence of a run: how many positions it had before, and how many tokens it adds.
 type Run = Vec<(usize, usize)>;
@@ -18,6 +19,8 @@ struct Shape {
     value_size: usize,
     window: Option<usize>,
     soft_cap: Option<f64>,
+    alibi: Option<f64>,
+    sinks: bool,
     /// Multiplies the scores. At 1, they have variance 1.
     sharpness: f64,
     causal: bool,
@@ -36,6 +39,8 @@ impl Shape {
             value_size: size,
             window: None,
             soft_cap: None,
+            alibi: None,
+            sinks: false,
             sharpness: 1.0,
             causal: true,
             cache: DType::F16,
@@ -91,11 +96,12 @@ impl Shape {
                 scale: Number(self.sharpness / (self.key_size as f64).sqrt()),
                 window: self.window,
                 soft_cap: self.soft_cap.map(Number),
+                alibi: self.alibi.map(Number),
             };
-            builder.output(
-                "y",
-                queries.attention(settings, [keys, values, table, owners, last]),
-            );
+            let mut operands = vec![queries, keys, values, table, owners, last];
+            let sinks = || input(builder, "sinks", DType::F32, self.heads, &[]) + 3.0;
+            operands.extend(self.sinks.then(sinks));
+            builder.output("y", builder.apply(Op::Attention(settings), &operands, None));
         })
         .runs(lengths.clone());
         // One token, a few, and the rest.
@@ -200,6 +206,9 @@ fn masks_and_contexts() {
         ("long-window", |shape| {
             (shape.window, shape.runs) = (Some(700), vec![vec![(2500, 1)], vec![(1020, 9)]]);
         }),
+        ("alibi", |shape| {
+            (shape.alibi, shape.kv_heads) = (Some(8.0), 2)
+        }),
         ("f32-cache", |shape| shape.cache = DType::F32),
     ];
     let rare: &[(&str, Edit)] = &[
@@ -212,4 +221,20 @@ fn masks_and_contexts() {
     ];
     let rows = table.iter().chain(rare.iter().filter(|_| full()));
     check(rows.map(|(name, edit)| Shape::new(4, 1, 32).with(edit).case(name)));
+}
+
+#[test]
+fn sinks() {
+    let cases = [("sinks", 131), ("sinks-long", 2100)].map(|(name, past)| {
+        let mut shape = Shape::new(4, 2, 32).with(|shape| shape.sinks = true);
+        shape.runs.extend([vec![(past, 1)], vec![(0, 131)]]);
+        shape.case(name)
+    });
+    // A GPU leaves these to the CPU.
+    let spilling = |machine: &Machine| Machine {
+        spills: true,
+        ..machine.clone()
+    };
+    let machines = Vec::from_iter(MACHINES.iter().filter(|m| !m.takes_turns).map(spilling));
+    check_on(cases.map(|case| (case, machines.clone())));
 }

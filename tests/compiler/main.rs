@@ -24,5 +24,6 @@ mod attention;
 mod matmul;
 mod ops;
 mod random;
+mod recurrence;
 mod support;
 mod transformer;

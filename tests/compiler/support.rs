@@ -6,7 +6,7 @@ use std::fmt::Write;
 use tensorkiln_ir::{Device, Plan, Target};
 
 use crate::case::{Case, weight_types};
-use crate::{matmul, ops, plan};
+use crate::{matmul, ops, plan, recurrence};
 
 const MARK: &str = "<!-- tests/compiler/support.rs writes all that follows. -->\n";
 
@@ -54,6 +54,13 @@ fn the_documented_tables_are_current() {
             &targets,
             devices,
         );
+    }
+    for rule in recurrence::RULES {
+        let (title, case) = (
+            format!("recurrence, {}", rule.0),
+            recurrence::case(rule, [2, 1, 64, 64]),
+        );
+        text += &row(&title, &case, &targets, devices);
     }
     let targets = ["avx2", "amx", "vulkan-min", "gcn", "rdna3", "h100"];
     heading(

@@ -5,8 +5,8 @@
 use std::rc::Rc;
 
 use tensorkiln_ir::{
-    Array, Body, DType, Device, Function, Graph, Layout, Node, Op, Plan, Reducer, Schedule, Step,
-    Tier, Value, evaluate,
+    Array, Body, DType, Device, Function, Graph, Layout, Node, Op, Plan, Recurrence, Reducer,
+    Schedule, Step, Tier, Value, evaluate,
 };
 
 /// The standard deviations by which one element may be off.
@@ -85,7 +85,14 @@ pub fn variances(
                     variance: variances[index].as_deref(),
                 };
                 let operands: Vec<Known> = node.operands.iter().map(known).collect();
-                let data = propagate(node, &values[value.0], &operands, arithmetic);
+                let mut state = None;
+                let data = match graph.recurrence(node) {
+                    Some(recurrence) => recurred(&recurrence, &operands, &mut state),
+                    None => propagate(node, &values[value.0], &operands, arithmetic),
+                };
+                if let Some(state) = state {
+                    variances[node.operands[0].0] = Some(Rc::new(state));
+                }
                 let shape = values[value.0].shape.clone();
                 let exact = data.iter().all(|&variance| variance == 0.0);
                 variances[value.0] = (!exact).then(|| Rc::new(Array { shape, data }));
@@ -218,6 +225,24 @@ fn propagate(node: &Node, result: &Array, operands: &[Known], shortcuts: Arithme
             moved(&variances.iter().collect::<Vec<_>>())
         }
     }
+}
+
+/// The variances of a recurrence's result. Those of its next state go to `next`.
+fn recurred(recurrence: &Recurrence, operands: &[Known], next: &mut Option<Array>) -> Vec<f64> {
+    let pairs = |known: &Known| Vec::from_iter((0..known.value.data.len()).map(|i| known.at(i)));
+    let (mut state, floats) = (
+        pairs(&operands[0]),
+        Vec::from_iter(operands[3..].iter().map(pairs)),
+    );
+    let apply = |function: Function, a: (f64, f64), b: (f64, f64)| {
+        let y = function.evaluate(&[a.0, b.0], false);
+        (y, mapped(function, y, a, b, b))
+    };
+    let indices = [1, 2].map(|index| &operands[index].value.data[..]);
+    let floats = Vec::from_iter(floats.iter().map(Vec::as_slice));
+    let result = recurrence.evaluate(&mut state, indices, &floats, apply);
+    *next = Some(operands[0].map(|index, _, _| state[index].1));
+    result.into_iter().map(|(_, variance)| variance).collect()
 }
 
 fn square(x: f64) -> f64 {

@@ -30,6 +30,7 @@ fn transformer(name: &str, dtype: &str, layers: usize) -> Case {
             scale: Number(1.0 / (HEAD as f64).sqrt()),
             window: None,
             soft_cap: None,
+            alibi: None,
         };
         let embedding = builder.weight("embedding", Type::new(dtype, [VOCABULARY, WIDTH]));
         let mut x = embedding.gather(ids) * 16.0;

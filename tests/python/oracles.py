@@ -13,6 +13,7 @@ import llama_cpp
 import numpy as np
 import torch
 import transformers
+from rwkv import Rwkv
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", "vulkan"]
@@ -93,7 +94,16 @@ def randomised(kind, model_type, **settings):
 
 
 def language_model(model_type, **settings):
-    return randomised(transformers.AutoModelForCausalLM, model_type, **(TINY | settings))
+    if model_type.startswith("rwkv"):
+        return Rwkv(model_type)
+    # transformers lists Mistral 4 among the models that read images.
+    reads_images = model_type == "mistral4"
+    kind = (
+        transformers.AutoModelForImageTextToText
+        if reads_images
+        else transformers.AutoModelForCausalLM
+    )
+    return randomised(kind, model_type, **(TINY | settings))
 
 
 def error(found, expected):

@@ -2,11 +2,14 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import gguf
 import numpy as np
 import pytest
 import torch
+from llama_cpp import Llama
 from oracles import (
     DEVICES,
     error,
@@ -19,6 +22,9 @@ from oracles import (
     reference_logits,
     refusal,
 )
+from safetensors.torch import save_file
+from serving import serve
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 # Keys and values are cached in f16, and a GPU may multiply in f16.
 TOLERANCE = 0.02
@@ -54,6 +60,43 @@ DEEPSEEK = dict(
     routed_scaling_factor=1.5,
     rope_parameters=rope("yarn", mscale=0.7, mscale_all_dim=0.7),
 )
+GPT_OSS = dict(
+    head_dim=32,
+    intermediate_size=128,
+    sliding_window=16,
+    num_local_experts=5,
+    num_experts_per_tok=2,
+    rope_parameters=rope("yarn"),
+)
+MAMBA2 = dict(num_heads=4, head_dim=32, state_size=16, n_groups=1, chunk_size=16)
+# transformers gives its time steps a floor, which llama.cpp lacks.
+NEMOTRON = dict(
+    time_step_min=1e-12,
+    head_dim=32,
+    mamba_num_heads=6,
+    mamba_head_dim=16,
+    ssm_state_size=32,
+    n_groups=2,
+    chunk_size=16,
+)
+NEMOTRON_EXPERTS = dict(
+    hybrid_override_pattern="ME*E",
+    n_routed_experts=6,
+    moe_intermediate_size=64,
+    moe_shared_expert_intermediate_size=48,
+    moe_latent_size=128,
+    routed_scaling_factor=2.5,
+)
+QWEN35 = dict(
+    head_dim=32,
+    num_hidden_layers=3,
+    layer_types=["linear_attention", "full_attention", "linear_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+    rope_parameters=rope("default", mrope_section=[2, 1, 1], partial_rotary_factor=0.25),
+)
 ARCHITECTURES = {
     "llama": dict(head_dim=32, attention_bias=True, mlp_bias=True, rope_parameters=rope("llama3")),
     "ministral3": dict(
@@ -76,7 +119,24 @@ ARCHITECTURES = {
     "deepseek_v3": DEEPSEEK | dict(q_lora_rank=48),
     "mixtral": dict(intermediate_size=128, num_local_experts=4),
     "qwen3_moe": EXPERTS | dict(norm_topk_prob=True),
+    "mistral4": DEEPSEEK
+    | dict(
+        q_lora_rank=48,
+        n_group=1,
+        topk_group=1,
+        rope_parameters=rope("yarn", mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.3),
+    ),
+    "gpt_oss": GPT_OSS,
+    "mamba": dict(intermediate_size=128),
+    "mamba2": MAMBA2,
+    "nemotron_h": NEMOTRON | dict(hybrid_override_pattern="M-*M", num_hidden_layers=4),
+    "nemotron_h experts": NEMOTRON | NEMOTRON_EXPERTS | dict(num_hidden_layers=4),
+    "qwen3_5_text": QWEN35,
+    "qwen3_5_moe_text": QWEN35 | EXPERTS | dict(shared_expert_intermediate_size=48),
+    "rwkv6": dict(),
+    "rwkv7": dict(),
 }
+RECURRENT = ("mamba", "nemotron", "qwen3_5", "rwkv")
 
 
 def decisive_tokens(model):
@@ -85,7 +145,8 @@ def decisive_tokens(model):
 
     def watched(values, k, *arguments, **options):
         ranked = values.sort(descending=True).values
-        margins.append((ranked[..., k - 1] - ranked[..., k]).min())
+        if k < values.shape[-1]:
+            margins.append((ranked[..., k - 1] - ranked[..., k]).min())
         return topk(values, k, *arguments, **options)
 
     for seed in itertools.count():
@@ -101,8 +162,8 @@ def decisive_tokens(model):
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def case(request, tmp_path_factory):
     """A model's folder, some tokens, and their logits by transformers."""
-    model = language_model(request.param, **ARCHITECTURES[request.param])
-    folder, tokens = tmp_path_factory.mktemp(request.param), decisive_tokens(model)
+    model = language_model(request.param.split()[0], **ARCHITECTURES[request.param])
+    folder, tokens = tmp_path_factory.mktemp(request.param.split()[0]), decisive_tokens(model)
     model.save_pretrained(folder)
     return folder, tokens, reference_logits(model, tokens)
 
@@ -134,6 +195,8 @@ def test_two_sequences_share_a_step(case, tmp_path):
         "pages": [[3, 0], [1, 2]],
         "wanted": [149, 109],
     }
+    if folder.name.startswith(RECURRENT):
+        inputs["slots"] = [0] * 70 + [1] * 80
     inputs = {name: np.int32(values) for name, values in inputs.items()}
     assert error(evaluate(compiled, inputs, "logits"), expected[[79, 39]]) < TOLERANCE
 
@@ -146,6 +209,7 @@ VARIANTS = {
     "raw shares": ("qwen3_moe", EXPERTS | dict(mlp_only_layers=[0])),
     "deepseek lite": ("deepseek_v2", DEEPSEEK | dict(q_lora_rank=None)),
     "deepseek groups": ("deepseek_v2", DEEPSEEK | dict(topk_method="group_limited_greedy")),
+    "mistral4 groups": ("mistral4", ARCHITECTURES["mistral4"] | dict(n_group=3, topk_group=2)),
     "yarn gain": ("llama", dict(rope_parameters=rope("yarn", attention_factor=1.5))),
     "yarn untruncated": ("llama", dict(rope_parameters=rope("yarn", truncate=False))),
     "longrope short": (
@@ -179,6 +243,95 @@ def test_settings_apply_in_both_spellings(variant, tmp_path):
     assert error(found, reference_logits(model, tokens)) < TOLERANCE
     respell(tmp_path)
     assert np.array_equal(logits(tmp_path, tokens), found)
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+    model, packed = language_model("gpt_oss", **GPT_OSS), {}
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            experts, depth, rows = tensor.shape
+            blocks = torch.randint(256, (experts, rows, depth // 32, 16), dtype=torch.uint8)
+            # Large enough for the activation to be clamped.
+            scales = torch.randint(121, 125, blocks.shape[:-1], dtype=torch.uint8)
+            tensor.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        else:
+            packed[name] = tensor
+    model.save_pretrained(tmp_path / "floats")
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    model.config.save_pretrained(tmp_path / "packed")
+    save_file(packed, tmp_path / "packed/model.safetensors")
+    assert "mxfp4[" in kiln("lower", tmp_path / "packed", "--target=cpu", "--stage=plan")
+    files = [
+        quantize(tmp_path / name, "f32", tmp_path / f"{name}.gguf") for name in ("floats", "packed")
+    ]
+    floats, decoded = ({t.name: t.data for t in gguf.GGUFReader(file).tensors} for file in files)
+    np.testing.assert_equal(decoded, floats)
+    tokens = decisive_tokens(model)
+    assert error(logits(files[1], tokens), reference_logits(model, tokens)) < TOLERANCE
+
+
+@pytest.mark.parametrize("model_type", ["mamba2", "qwen3_5_text"])
+def test_served_sequences_keep_their_own_recurrent_states(model_type, tmp_path):
+    model = language_model(model_type, **ARCHITECTURES[model_type]).requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    # Each token is a letter, so that a reply's text gives its ids.
+    (tmp_path / "rwkv_vocab_v20230424.txt").write_text(
+        "".join(f"{id} {chr(0x400 + id)!r} 2\n" for id in range(1, 131)), encoding="utf-8"
+    )
+
+    def complete(prompt):
+        options = dict(model="", max_tokens=30, temperature=0, logit_bias={0: -100})
+        reply = server.client.completions.create(prompt=prompt, **options)
+        tokens = prompt + [ord(letter) - 0x400 for letter in reply.choices[0].text]
+        assert len(tokens) == len(prompt) + 30
+        rows = reference_logits(model, tokens)[len(prompt) - 1 : -1]
+        chosen = rows[range(30), tokens[len(prompt) :]]
+        assert (rows[:, 1:].max(1) - chosen).max() < TOLERANCE * rows.std()
+        return tokens, reply.usage.prompt_tokens_details.cached_tokens
+
+    shared = np.random.default_rng(0).integers(1, 131, size=70).tolist()
+    sizes = ["--sequences=3", "--context=192", "--cache-tokens=256", "--step-tokens=32"]
+    with serve(tmp_path, *sizes) as server:
+        first, _ = complete(shared)
+        # A state can go on from its last token, but not from an earlier one.
+        assert complete([*first, 7])[1] == len(first) - 1
+        assert complete([*shared, 7])[1] == 0
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(complete, [shared[:length] for length in range(50, 62, 2)]))
+        assert model_type == "mamba2" or server.metric("preemptions_total") > 0
+
+
+def test_the_rwkv_vocabulary_gives_the_ids_of_llama_cpp(tmp_path):
+    words = [
+        "\n\n",
+        "it's",
+        '"\\',
+        "th",
+        "the",
+        "there",
+        " 窯",
+        "é",
+        "\u200b",
+        "\U000e0001",
+        "\x85",
+    ]
+    tokens = [bytes([byte]) for byte in range(256)] + [b"\xe7\xaa", *words]
+    lines = (
+        f"{id} {token!r} {len(token if isinstance(token, bytes) else token.encode())}\r\n"
+        for id, token in enumerate(tokens, 1)
+    )
+    model = language_model("mamba", vocab_size=272, intermediate_size=128)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "rwkv_vocab_v20230424.txt").write_bytes("".join(lines).encode())
+    file = quantize(tmp_path, "f32", tmp_path / "model.gguf")
+    text = "ther there 窯窯 " + "".join(words)
+    expected = Llama(str(file), vocab_only=True, verbose=False).tokenize(text.encode(), False)
+    assert {257, *range(258, 269)} - {261} <= set(expected)
+    for source in (tmp_path, file):
+        assert json.loads(kiln("tokenize", source, input=text)) == expected
+    (tmp_path / "rwkv_vocab_v20230424.txt").write_text("1 'a' 1\n2 'bc' 3\n")
+    assert "line 2 is damaged" in refusal("tokenize", tmp_path, input=text)
 
 
 def test_learned_positions_bound_the_context(tmp_path):

@@ -141,7 +141,7 @@ def test_impossible_numbers_are_refused(folder):
         (rank, "<I", 1 << 31, "damaged"),
         (rank + 4, "<Q", 1 << 63, "impossible shape"),
         (rank + 4, "<Q", 0, "impossible shape"),
-        (rank + 20, "<I", 16, "IQ2_XXS"),
+        (rank + 20, "<I", 40, "NVFP4"),
         (rank + 20, "<I", 999, "number 999"),
         (rank + 20, "<I", 12, "whole q4_k blocks"),
         (rank + 24, "<Q", (1 << 64) - 32, "truncated or damaged"),
@@ -154,7 +154,7 @@ def test_impossible_numbers_are_refused(folder):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda w: w.add_string("general.architecture", "mamba"), "`mamba` is not supported"),
+        (lambda w: w.add_string("general.architecture", "hyena"), "`hyena` is not supported"),
         (lambda w: w.add_string("llama.rope.scaling.type", "novel"), "scaling `novel`"),
         (lambda w: w.add_string("llama.block_count", "two"), "`llama.block_count` is not"),
         (lambda w: w.add_uint32("llama.block_count", 3), "should have 3 layers"),
@@ -175,7 +175,7 @@ def test_a_missing_tensor_is_named(folder):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"model_type": "mamba"}, "`mamba` is not supported"),
+        ({"model_type": "hyena"}, "`hyena` is not supported"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "scaling `dynamic`"),
         ({"rope_scaling": {"type": "novel"}}, "scaling `novel`"),
         ({"hidden_act": "relu"}, "`relu` is not supported"),
@@ -273,7 +273,7 @@ def test_an_interrupted_download_goes_on(hub, folder, tmp_path):
 
 def test_a_model_that_cannot_run_is_refused_before_its_weights_are_fetched(hub, folder):
     files, log, env = hub
-    configure(folder, model_type="mamba")
+    configure(folder, model_type="hyena")
     files |= {name: folder / name for name in ["config.json", "model.safetensors"]}
-    assert "`mamba` is not supported" in refusal("inspect", "some/model", env=env)
+    assert "`hyena` is not supported" in refusal("inspect", "some/model", env=env)
     assert not any("safetensors" in path for path, _ in log)

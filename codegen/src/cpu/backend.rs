@@ -76,6 +76,10 @@ impl CpuBackend {
                 parts.sum()
             }
             Body::Lookup(lookup) => lookup.rows.bound(bucket) as f64 * lookup.depth as f64,
+            Body::Recurrence(r) => {
+                let elements = r.heads * r.key_size * r.value_size;
+                4.0 * r.tokens.bound(bucket) as f64 * elements as f64 / self.products()
+            }
             Body::Attention(attention) => {
                 let context = attention.table_width * attention.page;
                 let seen = attention
@@ -96,7 +100,7 @@ impl Backend for CpuBackend {
         let workspace_bytes = match &kernel.body {
             Body::MatMul(matmul) => panels::stages(matmul, bucket, self.tier).1,
             Body::Attention(attention) => panels::segments_bytes(attention, bucket),
-            Body::Loops(_) | Body::Lookup(_) => 0,
+            Body::Loops(_) | Body::Lookup(_) | Body::Recurrence(_) => 0,
         };
         Ok(Config {
             tier: self.tier,

@@ -74,7 +74,7 @@ pub fn functions(kernel: &Kernel, cpu: &Cpu, isa: &dyn TargetIsa) -> Vec<Functio
                 ..Work::default()
             }));
         }
-        Body::Lookup(_) | Body::Attention(_) => {}
+        Body::Lookup(_) | Body::Attention(_) | Body::Recurrence(_) => {}
     }
     let build = |(index, work)| {
         let mut signature = Signature::new(isa.default_call_conv());

@@ -10,6 +10,16 @@ pub(super) struct Description {
     pub block_bytes: usize,
     pub coding: Coding,
     pub unpack: fn(&[u8], &mut Block),
+    pub unit: f32,
+}
+
+impl Description {
+    const fn over(self, divisor: f32) -> Self {
+        Description {
+            unit: 1.0 / divisor,
+            ..self
+        }
+    }
 }
 
 const fn coding(bits: usize, offset: u8, group: usize, block: usize, minimums: bool) -> Coding {
@@ -35,6 +45,7 @@ const fn row(
         block_bytes,
         coding,
         unpack,
+        unit: 1.0,
     }
 }
 
@@ -45,12 +56,29 @@ const fn table(levels: [i8; 16], block: usize) -> Coding {
     }
 }
 
+/// Codes of three bits for one of these magnitudes, and a fourth for the sign.
+const fn signed(magnitudes: &[i8], group: usize) -> Coding {
+    let (mut levels, mut code) = ([0; 16], 0);
+    while code < magnitudes.len() {
+        (levels[code], levels[code + 8]) = (magnitudes[code], -magnitudes[code]);
+        code += 1;
+    }
+    Coding {
+        group,
+        ..table(levels, 256)
+    }
+}
+
 const NONLINEAR: [i8; 16] = [
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 ];
 /// Twice the values of the E2M1 floats.
 const E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
-const ODD: [i8; 16] = [1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15];
+const ODD: &[i8] = &[1, 3, 5, 7, 9, 11, 13, 15];
+const IQ3: &[i8] = &[4, 12, 20, 28, 36, 44, 52, 62];
+const IQ2: &[i8] = &[8, 25, 43];
+/// In eighths: -1, 0 and 1, each moved up by one. With the sign they are mirrored.
+const IQ1: &[i8] = &[-7, 1, 9];
 
 pub(super) const FORMATS: &[Description] = &[
     row("q4_0", 2, 18, coding(4, 8, 32, 32, false), q4_0),
@@ -63,9 +91,15 @@ pub(super) const FORMATS: &[Description] = &[
     row("q4_k", 12, 144, coding(4, 0, 32, 256, true), q4_k),
     row("q5_k", 13, 176, coding(5, 0, 32, 256, true), q5_k),
     row("q6_k", 14, 210, coding(6, 32, 16, 256, false), q6_k),
+    row("iq2_xxs", 16, 66, signed(IQ2, 32), iq2_xxs).over(8.0),
+    row("iq2_xs", 17, 74, signed(IQ2, 16), iq2_xs).over(8.0),
+    row("iq3_xxs", 18, 98, signed(IQ3, 32), iq3_xxs).over(4.0),
+    row("iq1_s", 19, 50, signed(IQ1, 32), iq1_s).over(8.0),
     row("iq4_nl", 20, 18, table(NONLINEAR, 32), q4_0),
-    row("iq3_s", 21, 110, table(ODD, 256), iq3_s),
+    row("iq3_s", 21, 110, signed(ODD, 32), iq3_s),
+    row("iq2_s", 22, 82, signed(IQ2, 16), iq2_s).over(8.0),
     row("iq4_xs", 23, 136, table(NONLINEAR, 256), iq4_xs),
+    row("iq1_m", 29, 56, signed(IQ1, 16), iq1_m).over(8.0),
     row("tq1_0", 34, 54, coding(2, 1, 32, 256, false), tq1_0),
     row("tq2_0", 35, 66, coding(2, 1, 32, 256, false), tq2_0),
     row("mxfp4", 39, 17, table(E2M1, 32), mxfp4),
@@ -181,9 +215,112 @@ fn iq3_s(bytes: &[u8], block: &mut Block) {
         *codes = [0, 3, 6, 9].map(|shift| (digits >> shift) as u8 & 7);
     }
     fields::<1, 1>(&bytes[74..106], 3, &mut block.codes);
+    block.scales = odd_scales(&bytes[106..110]);
+}
+
+/// Scales of four bits, which stand for the odd numbers.
+fn odd_scales(bytes: &[u8]) -> [i8; 16] {
     let mut scales = [0; 16];
-    fields::<4, 1>(&bytes[106..110], 0, &mut scales);
-    block.scales = scales.map(|scale| 2 * scale as i8 + 1);
+    fields::<4, 1>(bytes, 0, &mut scales);
+    scales.map(|scale| 2 * scale as i8 + 1)
+}
+
+/// `count` bits from the bit `start` of little-endian bytes. They lie within two bytes.
+fn bits(bytes: &[u8], start: usize, count: usize) -> usize {
+    let pair = [bytes[start / 8], bytes[(start + count - 1) / 8]];
+    usize::from(u16::from_le_bytes(pair)) >> (start % 8) & ((1 << count) - 1)
+}
+
+/// Eight signs from seven: the last makes the count of minuses even.
+fn even(signs: usize) -> usize {
+    signs | (signs.count_ones() as usize & 1) << 7
+}
+
+/// Fills the codes eight at a time, from their digits of `WIDTH` bits and their signs.
+fn eights<const WIDTH: usize>(block: &mut Block, entry: impl Fn(usize) -> (u32, usize)) {
+    for (index, codes) in block.codes.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+        let (digits, signs) = entry(index);
+        let code = |at: usize| {
+            (digits >> (at * WIDTH)) as usize & ((1 << WIDTH) - 1) | (signs >> at & 1) << 3
+        };
+        *codes = std::array::from_fn(|at| code(at) as u8);
+    }
+}
+
+fn iq3_xxs(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    eights::<3>(block, |at| {
+        let [low, high] =
+            [2, 3].map(|first| u32::from(grid::IQ3_XXS[usize::from(bytes[first + 2 * at])]));
+        (
+            low | high << 12,
+            even(bits(&bytes[66 + at / 4 * 4..], at % 4 * 7, 7)),
+        )
+    });
+    (0..8).for_each(|group| block.scales[group] = 2 * (bytes[69 + 4 * group] >> 4) as i8 + 1);
+}
+
+fn iq2_xxs(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    eights::<2>(block, |at| {
+        let group = &bytes[2 + at / 4 * 8..];
+        let digits = grid::IQ2_XXS[usize::from(group[at % 4])];
+        (digits.into(), even(bits(&group[4..], at % 4 * 7, 7)))
+    });
+    (0..8).for_each(|group| block.scales[group] = 2 * (bytes[9 + 8 * group] >> 4) as i8 + 1);
+}
+
+fn iq2_xs(bytes: &[u8], block: &mut Block) {
+    (block.factor, block.scales) = (half_at(bytes, 0), odd_scales(&bytes[66..74]));
+    eights::<2>(block, |at| {
+        let pair = &bytes[2 + 2 * at..];
+        (
+            grid::IQ2_XS[bits(pair, 0, 9)].into(),
+            even(bits(pair, 9, 7)),
+        )
+    });
+}
+
+fn iq2_s(bytes: &[u8], block: &mut Block) {
+    (block.factor, block.scales) = (half_at(bytes, 0), odd_scales(&bytes[74..82]));
+    eights::<2>(block, |at| {
+        let entry = usize::from(bytes[2 + at]) | bits(&bytes[66..], 2 * at, 2) << 8;
+        (grid::IQ2_S[entry].into(), bytes[34 + at].into())
+    });
+}
+
+/// Eight values of IQ1, moved up or `down` by an eighth. The latter mirror the former.
+fn iq1(low: u8, high: usize, down: usize) -> (u32, usize) {
+    let digits = u32::from(grid::IQ1_S[usize::from(low) | high << 8]);
+    if down == 1 {
+        (0xaaaa - digits, 0xff)
+    } else {
+        (digits, 0)
+    }
+}
+
+fn iq1_s(bytes: &[u8], block: &mut Block) {
+    block.factor = half_at(bytes, 0);
+    let group = |group: usize, start, count| bits(&bytes[34 + 2 * group..], start, count);
+    eights::<2>(block, |at| {
+        iq1(
+            bytes[2 + at],
+            group(at / 4, at % 4 * 3, 3),
+            group(at / 4, 15, 1),
+        )
+    });
+    (0..8).for_each(|at| block.scales[at] = 2 * group(at, 12, 3) as i8 + 1);
+}
+
+/// Each of the last four words holds four scales, and a quarter of the factor.
+fn iq1_m(bytes: &[u8], block: &mut Block) {
+    let (high, words) = (&bytes[32..48], &bytes[48..56]);
+    let quarters = (0..4).map(|word| bits(words, 16 * word + 12, 4) << (4 * word));
+    block.factor = f16::from_bits(quarters.sum::<usize>() as u16);
+    block.scales = std::array::from_fn(|at| 2 * bits(words, at / 4 * 16 + at % 4 * 3, 3) as i8 + 1);
+    eights::<2>(block, |at| {
+        iq1(bytes[at], bits(high, 4 * at, 3), bits(high, 4 * at + 3, 1))
+    });
 }
 
 fn iq4_xs(bytes: &[u8], block: &mut Block) {

@@ -1,4 +1,4 @@
-//! DeepSeek-V2 and V3: latent attention, and experts with a shared one beside them.
+//! DeepSeek-V2 and V3, and Mistral 4: latent attention, and experts with a shared one beside them.
 //!
 //! The cache holds one short latent vector a token, for all heads. Each head's queries are taken
 //! into that space, and its results out of it, so keys and values are never expanded.
@@ -33,7 +33,9 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
         scale: Number(rope::yarn_gain(factor, strength).powi(2) / (size as f64).sqrt()),
         window: None,
         soft_cap: None,
+        alibi: None,
     };
+    let sharpness = super::llama::sharpness(w, step)?;
     let heads = w.builder.iota(w.size("attention.head_count")?);
     let heads = heads.broadcast([step.tokens.dim(0), heads.dim(0)]);
 
@@ -52,10 +54,11 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
         let k = latent.concat(rope.turn(k.slice(1, rank, turned).unsqueeze(1)), 2);
         let q = per_head("attn_k_b", q.slice(2, 0, plain))
             .concat(rope.turn(q.slice(2, plain, turned)), 2);
+        let q = sharpness.map_or(q, |sharpness| q * sharpness);
         let attended = step.cache.attend(w, [q, k, latent], attention).heads(rank);
         let h = w.linear("attn_output", per_head("attn_v_b", attended).join_heads());
         x = step.narrow(w, x + h);
-        x = x + experts::feed_forward(w, w.rms_norm("ffn_norm", x, epsilon))?;
+        x = x + experts::feed_forward(w, w.rms_norm("ffn_norm", x, epsilon), experts::swiglu)?;
     }
     Ok(w.rms_norm("output_norm", x, epsilon))
 }
@@ -104,6 +107,7 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
     import.config.default_to(json!({"head_dim": turned}));
     super::llama::import(import)?;
 
+    import.set("rope.dimension_count", turned);
     import.set("attention.head_count_kv", 1u32);
     import.set("attention.key_length", rank + turned);
     import.set("attention.value_length", rank);
@@ -131,9 +135,12 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
     );
     import.set(
         "expert_weights_norm",
-        third && config.get("norm_topk_prob")?.unwrap_or(true),
+        (third || import.name == "mistral4") && config.get("norm_topk_prob")?.unwrap_or(true),
     );
-    if third || config.get("topk_method")? == Some("group_limited_greedy".to_owned()) {
+    if third
+        || import.name == "mistral4"
+        || config.get("topk_method")? == Some("group_limited_greedy".to_owned())
+    {
         import.copy::<u32>(&[
             ("n_group", "expert_group_count"),
             ("topk_group", "expert_group_used_count"),

@@ -1,9 +1,9 @@
 //! Gemma 2 and 3: a norm before and after each half of a layer, and layers with sliding windows.
 
 use serde_json::json;
-use tensorkiln_ir::{DType, Number, Pairing, Tensor, Type};
+use tensorkiln_ir::{Number, Pairing, Tensor};
 
-use crate::blocks::{Heads, Rope, Scope, Step};
+use crate::blocks::{Heads, Rope, Scope, Step, experts};
 use crate::folder::{Import, Names};
 use crate::{Error, Result};
 
@@ -37,7 +37,8 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
             .attend(w, [rope.turn(q), rope.turn(k), v], heads.attention);
         let h = w.linear("attn_output", attended);
         x = step.narrow(w, x + w.rms_norm("post_attention_norm", h, epsilon));
-        let h = w.gated(w.rms_norm("ffn_norm", x, epsilon), Tensor::gelu_tanh);
+        let h = w.rms_norm("ffn_norm", x, epsilon);
+        let h = experts::feed_forward(w, h, |project| project("gate").gelu_tanh() * project("up"))?;
         x = x + w.rms_norm("post_ffw_norm", h, epsilon);
     }
     Ok(w.rms_norm("output_norm", x, epsilon))
@@ -74,8 +75,7 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
     super::llama::import_decoder(import)?;
     // Checkpoints hold each norm's weight less one.
     import.change(&["norm.weight"], |weight| {
-        let ty = Type::new(DType::F32, weight.ty.shape.clone());
-        weight.derive(ty, |values| values.iter().map(|v| v + 1.0).collect())
+        weight.mapped_by(|value| value + 1.0)
     });
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! GPT-2: learned positions, layer norms, and a feed-forward network without a gate.
 
-use tensorkiln_ir::{Tensor, Type};
+use tensorkiln_ir::Tensor;
 
 use crate::blocks::{Cache, Heads, Scope, Step};
 use crate::folder::{Import, Names};
@@ -73,18 +73,10 @@ pub(super) fn import(import: &mut Import) -> Result<()> {
     ])?;
     import.copy::<f64>(&[("layer_norm_epsilon", "attention.layer_norm_epsilon")])?;
     import.rename(NAMES);
+    // Its checkpoints hold each matrix with its inputs first.
     import.change(
         &["attn_qkv", "attn_output", "ffn_up", "ffn_down"],
-        transpose,
+        Stored::transposed,
     );
     import.tie()
-}
-
-/// GPT-2's checkpoints hold each matrix with its inputs first.
-fn transpose(matrix: Stored) -> Stored {
-    let [rows, columns] = matrix.ty.bounds()[..] else {
-        return matrix;
-    };
-    let ty = Type::new(matrix.ty.dtype, [columns, rows]);
-    matrix.transpose(ty, rows, columns)
 }

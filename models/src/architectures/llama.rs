@@ -27,7 +27,7 @@ pub(super) fn layers<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Tensor<'g
             .cache
             .attend(w, [rope.turn(q), rope.turn(k), v], heads.attention);
         x = step.narrow(w, x + w.linear("attn_output", attended));
-        x = x + experts::feed_forward(w, w.rms_norm("ffn_norm", x, epsilon))?;
+        x = x + experts::feed_forward(w, w.rms_norm("ffn_norm", x, epsilon), experts::swiglu)?;
     }
     Ok(w.rms_norm("output_norm", x, epsilon))
 }
@@ -39,8 +39,8 @@ fn pairing(architecture: &str) -> Pairing {
     }
 }
 
-/// Mistral 3 lengthens its queries each time the position passes the original context again.
-fn sharpness<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Option<Tensor<'g>>> {
+/// Mistral 3 and 4 lengthen their queries each time the position passes the original context again.
+pub(super) fn sharpness<'g>(w: &Scope<'_, 'g>, step: &Step<'g>) -> Result<Option<Tensor<'g>>> {
     let Some(beta) = w.setting::<f64>("attention.temperature_scale")? else {
         return Ok(None);
     };

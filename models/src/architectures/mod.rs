@@ -4,8 +4,13 @@ mod bert;
 mod deepseek;
 mod gemma;
 mod gpt2;
+mod gpt_oss;
 mod llama;
+mod mamba;
+mod nemotron;
+mod qwen35;
 mod resnet;
+mod rwkv;
 mod vit;
 pub(crate) mod whisper;
 
@@ -57,6 +62,10 @@ const fn row(
 
 const LLAMA: Body = Body::Decoder(llama::layers);
 const DEEPSEEK: Body = Body::Decoder(deepseek::layers);
+const MAMBA: Body = Body::Decoder(mamba::layers);
+const NEMOTRON: Body = Body::Decoder(nemotron::layers);
+const QWEN35: Body = Body::Decoder(qwen35::layers);
+const RWKV: Body = Body::Decoder(rwkv::layers);
 const GEMMA: Body = Body::Decoder(gemma::layers);
 
 #[rustfmt::skip]
@@ -70,6 +79,16 @@ const ARCHITECTURES: &[Architecture] = &[
     row("gemma2", &["gemma2"], gemma::import, GEMMA),
     row("gemma3", &["gemma3_text"], gemma::import, GEMMA),
     row("deepseek2", &["deepseek_v2", "deepseek_v3"], deepseek::import, DEEPSEEK),
+    row("mistral4", &["mistral4"], deepseek::import, DEEPSEEK),
+    row("gpt-oss", &["gpt_oss"], gpt_oss::import, Body::Decoder(gpt_oss::layers)),
+    row("mamba", &["mamba", "falcon_mamba"], mamba::import, MAMBA),
+    row("mamba2", &["mamba2"], mamba::import, MAMBA),
+    row("nemotron_h", &["nemotron_h"], nemotron::import, NEMOTRON),
+    row("nemotron_h_moe", &[], nemotron::import, NEMOTRON),
+    row("qwen35", &["qwen3_5_text"], qwen35::import, QWEN35),
+    row("qwen35moe", &["qwen3_5_moe_text"], qwen35::import, QWEN35),
+    row("rwkv6", &["rwkv6"], rwkv::import, RWKV),
+    row("rwkv7", &["rwkv7"], rwkv::import, RWKV),
     row("gpt2", &["gpt2"], gpt2::import, Body::Decoder(gpt2::layers)),
     row("bert", &["bert"], bert::import, Body::Encoder(bert::layers)),
     row("vit", &["vit"], vit::import, Body::Classifier(vit::logits)),

@@ -38,6 +38,7 @@ impl Heads {
                 scale: Number(scale.unwrap_or((size as f64).powf(-0.5))),
                 window: window.filter(|&window| slides && window > 0),
                 soft_cap: cap.filter(|&cap| cap > 0.0).map(Number),
+                alibi: None,
             },
         })
     }

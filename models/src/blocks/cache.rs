@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use tensorkiln_ir::language::PAGE;
-use tensorkiln_ir::{Attention, Builder, DType, Dim, Function, Reducer, Tensor, Type};
+use tensorkiln_ir::{Attention, Builder, DType, Dim, Function, Op, Reducer, Tensor, Type};
 
 use super::Scope;
 
@@ -51,7 +51,8 @@ impl<'g> Cache<'g> {
         }
     }
 
-    /// Adds the keys and values to the cache of the layer `w`, and attends to it.
+    /// Adds the keys and values to the cache of the layer `w`, and attends to it and to the
+    /// layer's sinks, if it has any.
     pub fn attend(
         &self,
         w: &Scope<'_, 'g>,
@@ -72,7 +73,10 @@ impl<'g> Cache<'g> {
             *state
         });
         let [table, sequences, last] = self.view;
-        let rest = [keys, values, table, sequences, last];
-        queries.attention(settings, rest).join_heads()
+        let mut operands = vec![queries, keys, values, table, sequences, last];
+        operands.extend(w.optional("attn_sinks.weight"));
+        w.builder
+            .apply(Op::Attention(settings), &operands, None)
+            .join_heads()
     }
 }

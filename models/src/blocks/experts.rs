@@ -1,4 +1,4 @@
-//! A mixture of experts: a router picks a few gated networks for each token.
+//! Feed-forward networks, and mixtures of experts, in which a router picks a few for each token.
 
 use std::collections::BTreeMap;
 use std::ops::Add;
@@ -13,35 +13,89 @@ use crate::{Error, Result, Stored};
 pub(crate) const SOFTMAX: u32 = 1;
 pub(crate) const SIGMOID: u32 = 2;
 
-/// A layer's gated network with SiLU or, if it has a router, the weighted sum of its experts'.
-pub(crate) fn feed_forward<'g>(w: &Scope<'_, 'g>, x: Tensor<'g>) -> Result<Tensor<'g>> {
+/// Gives the `"gate"` or the `"up"` projection of a feed-forward network's input.
+pub(crate) type Project<'p, 'g> = &'p dyn Fn(&str) -> Tensor<'g>;
+/// Makes a feed-forward network's hidden values from its projections.
+pub(crate) type Activation = for<'g> fn(Project<'_, 'g>) -> Tensor<'g>;
+
+pub(crate) fn swiglu<'g>(project: Project<'_, 'g>) -> Tensor<'g> {
+    project("gate").silu() * project("up")
+}
+
+/// A layer's feed-forward network or, if it has a router, the weighted sum of its experts'.
+pub(crate) fn feed_forward<'g>(
+    w: &Scope<'_, 'g>,
+    x: Tensor<'g>,
+    activation: Activation,
+) -> Result<Tensor<'g>> {
+    let dense = |suffix| network(w, suffix, x, &|name, x| w.linear(name, x), activation);
     if !w.has("ffn_gate_inp") {
-        return Ok(w.gated(x, Tensor::silu));
+        return Ok(dense(""));
     }
     let logits = w.linear("ffn_gate_inp", x);
     let (chosen, shares) = route(w, logits)?;
-    let linear = |name: &str, x: Tensor<'g>| match w.get(name) {
-        stack if stack.dim(0) == logits.width() => x.expert_matmul(stack, chosen),
-        _ => (w.builder).fail(format!("`{}{name}` lacks some experts", w.prefix)),
+    let linear = |name: &str, x: Tensor<'g>| {
+        let y = match w.get(name) {
+            stack if stack.dim(0) == logits.width() => x.expert_matmul(stack, chosen),
+            _ => (w.builder).fail(format!("`{}{name}` lacks some experts", w.prefix)),
+        };
+        // With a third axis the biases are read in place, where a matrix would be looked up first.
+        let biases = w.optional(&format!("{name}.bias"));
+        biases.map_or(y, |biases| {
+            y + biases.unsqueeze(1).gather(chosen).join_heads()
+        })
     };
-    let row = x.unsqueeze(1);
-    let hidden = linear("ffn_gate_exps", row).silu() * linear("ffn_up_exps", row);
-    let results = linear("ffn_down_exps", hidden) * shares.unsqueeze(2);
+    let latent = |name, x| if w.has(name) { w.linear(name, x) } else { x };
+    let row = latent("ffn_latent_down", x).unsqueeze(1);
+    let results = network(w, "_exps", row, &linear, activation) * shares.unsqueeze(2);
     // Unlike a reduction, a sum of slices fuses into whatever reads it.
     let result = |index| results.slice(1, index, 1).join_heads();
     let sum = (1..chosen.width().bound)
         .map(result)
         .fold(result(0), Add::add);
+    let sum = latent("ffn_latent_up", sum);
     if !w.has("ffn_up_shexp") {
         return Ok(sum);
     }
-    let hidden = w.linear("ffn_gate_shexp", x).silu() * w.linear("ffn_up_shexp", x);
-    Ok(sum + w.linear("ffn_down_shexp", hidden))
+    let shared = dense("_shexp");
+    Ok(match w.optional("ffn_gate_inp_shexp.weight") {
+        Some(gate) => sum + shared * x.matmul(gate.unsqueeze(0)).sigmoid(),
+        None => sum + shared,
+    })
+}
+
+/// The network whose matrices' names end in `suffix`. One of twice the size is gate and up in one.
+fn network<'g>(
+    w: &Scope<'_, 'g>,
+    suffix: &str,
+    x: Tensor<'g>,
+    linear: &dyn Fn(&str, Tensor<'g>) -> Tensor<'g>,
+    activation: Activation,
+) -> Tensor<'g> {
+    let name = |part: &str| format!("ffn_{part}{suffix}");
+    let (size, axis) = (
+        w.get(&name("down")).width().bound,
+        x.shape().len().saturating_sub(1),
+    );
+    let doubled =
+        |name: &String| w.has(name) && w.get(name).dim(axis.saturating_sub(1)).bound == 2 * size;
+    let both = ["gate_up", "up"].map(name).into_iter().find(doubled);
+    let both = both.map(|name| linear(&name, x));
+    let project = |part: &str| match both {
+        Some(both) => both.slice(axis, usize::from(part == "up") * size, size),
+        None => linear(&name(part), x),
+    };
+    linear(&name("down"), activation(&project))
 }
 
 /// The experts of each token, and their shares of its result.
 fn route<'g>(w: &Scope<'_, 'g>, logits: Tensor<'g>) -> Result<(Tensor<'g>, Tensor<'g>)> {
-    let softmax = match w.setting("expert_gating_func")?.unwrap_or(SOFTMAX) {
+    let usual = if w.architecture.starts_with("nemotron") {
+        SIGMOID
+    } else {
+        SOFTMAX
+    };
+    let softmax = match w.setting("expert_gating_func")?.unwrap_or(usual) {
         function @ (SOFTMAX | SIGMOID) => function == SOFTMAX,
         other => return Err(Error::Unsupported(format!("the gating function {other}"))),
     };
@@ -50,16 +104,18 @@ fn route<'g>(w: &Scope<'_, 'g>, logits: Tensor<'g>) -> Result<(Tensor<'g>, Tenso
     } else {
         logits.sigmoid()
     };
+    let groups = w.setting("expert_group_count")?.unwrap_or(1usize);
     let mut ranked = match w.optional("exp_probs_b.bias") {
         Some(bias) => scores + bias,
         // The logits are in the scores' order, and are ready sooner.
-        None if softmax => logits,
+        None if softmax && groups < 2 => logits,
         None => scores,
     };
-    if let Some(groups @ 2..) = w.setting::<usize>("expert_group_count")? {
+    if groups > 1 {
         // Only the best groups are open. One is judged by its best expert, or by its best two.
         let grouped = ranked.heads(ranked.width().bound / groups);
-        let best = picked(grouped, top(grouped, if softmax { 1 } else { 2 }));
+        let alone = softmax && w.architecture == "deepseek2";
+        let best = picked(grouped, top(grouped, if alone { 1 } else { 2 }));
         let open = top(
             best.reduce(Reducer::Sum).join_heads(),
             w.size("expert_group_used_count")?,
@@ -109,7 +165,7 @@ const MATRICES: [[&str; 3]; 3] = [
     ["ffn_up_exps", "up_proj", "w3"],
 ];
 
-/// Stacks each layer's experts, which checkpoints hold one by one.
+/// Stacks each layer's experts, which most checkpoints hold one by one.
 pub(crate) fn import(import: &mut Import) -> Result<()> {
     import.copy::<u32>(&[
         ("num_local_experts", "expert_count"),
@@ -124,6 +180,23 @@ pub(crate) fn import(import: &mut Import) -> Result<()> {
     import.rename(&[
         ("layers.#.mlp.gate", "blk.#.ffn_gate_inp"),
         ("layers.#.block_sparse_moe.gate", "blk.#.ffn_gate_inp"),
+        (
+            "layers.#.mlp.experts.gate_up_proj",
+            "blk.#.ffn_gate_up_exps.weight",
+        ),
+        (
+            "layers.#.mlp.experts.down_proj",
+            "blk.#.ffn_down_exps.weight",
+        ),
+        (
+            "layers.#.mlp.shared_expert.gate_proj",
+            "blk.#.ffn_gate_shexp",
+        ),
+        ("layers.#.mlp.shared_expert.up_proj", "blk.#.ffn_up_shexp"),
+        (
+            "layers.#.mlp.shared_expert.down_proj",
+            "blk.#.ffn_down_shexp",
+        ),
     ]);
     let place = |name: &str| match name.split('.').collect::<Vec<_>>()[..] {
         ["layers", layer, _, "experts", expert, matrix, "weight"] => {

@@ -4,6 +4,7 @@ mod attention;
 mod cache;
 pub(crate) mod convolution;
 pub(crate) mod experts;
+pub(crate) mod recurrent;
 pub(crate) mod rope;
 mod scope;
 mod step;

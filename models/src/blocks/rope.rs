@@ -117,7 +117,7 @@ fn yarn(
     }
     let gain = match setting("log_multiplier")? {
         // DeepSeek puts its gain into the scale of the scores.
-        Some(_) if w.architecture == "deepseek2" => 1.0,
+        Some(_) if matches!(w.architecture, "deepseek2" | "mistral4") => 1.0,
         damping => yarn_gain(factor, 1.0) / yarn_gain(factor, damping.unwrap_or(0.0)),
     };
     Ok(setting("attn_factor")?.unwrap_or(gain))
@@ -152,6 +152,7 @@ pub(crate) fn import(import: &mut Import, size: usize) -> Result<usize> {
     let gain: Option<f64> = rope.get("attention_factor")?;
     if let Some(beta) = rope.get::<f64>("llama_4_scaling_beta")? {
         import.set("attention.temperature_scale", beta);
+        import.set("attention.temperature_length", original);
     }
 
     let mut add = |name: &str, values: Vec<f32>| {

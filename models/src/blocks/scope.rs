@@ -32,14 +32,22 @@ impl<'s, 'g> Scope<'s, 'g> {
     ) -> Result<Graph> {
         let (builder, nodes) = (Builder::default(), RefCell::default());
         let architecture: String = gguf.metadata.require("general.architecture")?;
-        build(&Scope {
+        let scope = Scope {
             builder: &builder,
             architecture: &architecture,
             prefix: String::new(),
             layer: 0,
             gguf,
             nodes: &nodes,
-        })?;
+        };
+        build(&scope)?;
+        let spare = scope
+            .numbered("blk")
+            .into_iter()
+            .skip(scope.depth().unwrap_or(usize::MAX));
+        let spare = Vec::from_iter(spare.map(|layer| layer.prefix));
+        let needed =
+            |name: &str| needed(name) && !spare.iter().any(|layer| name.starts_with(layer));
         let mut names = gguf.tensors.0.keys();
         let left = names.find(|name| needed(name) && !nodes.borrow().contains_key(*name));
         let graph = builder.finish()?;
@@ -71,11 +79,20 @@ impl<'s, 'g> Scope<'s, 'g> {
 
     const MAX_LAYERS: usize = 1024;
 
-    /// The layers of a model in GGUF's terms.
+    /// How many layers it has, without those at the end that predict further tokens.
+    pub fn depth(&self) -> Result<usize> {
+        let spare = self.setting("nextn_predict_layers")?.unwrap_or(0);
+        Ok(self.size("block_count")?.saturating_sub(spare))
+    }
+
+    /// Those layers, of a model in GGUF's terms.
     pub fn layers(&self) -> Result<Vec<Self>> {
-        let (layers, expected) = (self.numbered("blk"), self.size("block_count")?);
+        let (mut layers, expected) = (self.numbered("blk"), self.size("block_count")?);
         match layers.len() {
-            found if found == expected => Ok(layers),
+            found if found == expected => {
+                layers.truncate(self.depth()?);
+                Ok(layers)
+            }
             found => Err(Error::Invalid(format!(
                 "the model should have {expected} layers, but has tensors for {found}"
             ))),
@@ -175,17 +192,5 @@ impl<'s, 'g> Scope<'s, 'g> {
     #[track_caller]
     pub fn layer_norm(&self, name: &str, x: Tensor<'g>, epsilon: f64) -> Tensor<'g> {
         self.biased(name, x.layer_norm(epsilon) * self.get(name))
-    }
-
-    /// A gated feed-forward network. An `ffn_up` of twice the size is gate and up in one.
-    pub fn gated(&self, x: Tensor<'g>, activation: fn(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
-        let half = self.get("ffn_down").width().bound;
-        let [gate, up] = if self.get("ffn_up").dim(0).bound != 2 * half {
-            ["ffn_gate", "ffn_up"].map(|name| self.linear(name, x))
-        } else {
-            let both = self.linear("ffn_up", x);
-            [0, half].map(|start| both.slice(1, start, half))
-        };
-        self.linear("ffn_down", activation(gate) * up)
     }
 }

@@ -1,7 +1,9 @@
 //! The inputs of a step of a language model.
 
+use std::cell::OnceCell;
+
 use tensorkiln_ir::language::{self, Limits, PAGE};
-use tensorkiln_ir::{Builder, DType, Dim, Tensor, Type};
+use tensorkiln_ir::{Builder, DType, Dim, Op, Rule, Tensor, Type};
 
 use super::{Cache, Scope};
 use crate::{Error, Result};
@@ -14,6 +16,8 @@ pub(crate) struct Step<'g> {
     pub cache: Cache<'g>,
     /// The tokens that have outputs, if not all do.
     wanted: Option<Tensor<'g>>,
+    /// Each token's slot, which only recurrent models ask for.
+    slots: OnceCell<Tensor<'g>>,
 }
 
 impl<'g> Step<'g> {
@@ -38,7 +42,38 @@ impl<'g> Step<'g> {
             positions,
             cache: Cache::paged(limits.pages, [pages, sequences, positions], !whole),
             wanted,
+            slots: if whole {
+                sequences.into()
+            } else {
+                OnceCell::new()
+            },
         }
+    }
+
+    /// A recurrence on a new state of the layer `w`, with `size` rows a head. The operands are the
+    /// values and those of the rule.
+    #[track_caller]
+    pub fn recur(
+        &self,
+        w: &Scope<'_, 'g>,
+        name: &str,
+        rule: Rule,
+        size: impl Into<Dim>,
+        operands: &[Tensor<'g>],
+    ) -> Tensor<'g> {
+        let shape = [
+            self.limits.sequences.into(),
+            operands[0].dim(1),
+            size.into(),
+            operands[0].width(),
+        ];
+        let name = format!("{}{}{name}", language::RECURRENT, w.prefix);
+        let state = w.builder.state(&name, Type::new(DType::F32, shape));
+        let slots = self
+            .slots
+            .get_or_init(|| w.builder.input(language::SLOTS, self.tokens.ty()));
+        let operands = [&[state, *slots, self.positions], operands].concat();
+        w.builder.apply(Op::Recurrence { rule }, &operands, None)
     }
 
     /// Each token's row of a table of learned positions, which must cover the context.
@@ -55,7 +90,7 @@ impl<'g> Step<'g> {
     /// In the last layer, the rows of `x` that have outputs: the others' work is done once their
     /// keys and values are cached. In other layers, `x`.
     pub fn narrow(&self, w: &Scope<'_, 'g>, x: Tensor<'g>) -> Tensor<'g> {
-        let last = matches!(w.require::<usize>("block_count"), Ok(count) if count == w.layer + 1);
+        let last = matches!(w.depth(), Ok(count) if count == w.layer + 1);
         let wanted = self.wanted.filter(|_| last);
         wanted.map_or(x, |wanted| x.gather(wanted))
     }

@@ -82,7 +82,7 @@ impl Mix {
         let mut types = Vec::new();
         for (name, stored) in tensors {
             let (layer, role) = match name.split('.').collect::<Vec<_>>()[..] {
-                ["blk", layer, role, "weight"] if role != "ffn_gate_inp" => (
+                ["blk", layer, role, "weight"] if !is_delicate(role) => (
                     layer.parse().unwrap_or(0),
                     role.trim_end_matches("_exps").trim_end_matches("_shexp"),
                 ),
@@ -145,6 +145,15 @@ impl Mix {
         let fits = |format: &&str| place.width.is_multiple_of(dtype(format).block());
         let formats = [wanted, with_short_blocks];
         formats.into_iter().find(fits).unwrap_or("f16")
+    }
+}
+
+/// Whether a layer's tensor stays in `f32`: a router, or one that is small or no matmul's weight.
+fn is_delicate(role: &str) -> bool {
+    let large = ["key", "value", "receptance", "gate", "output"];
+    match role.split_once("_mix_") {
+        Some((_, part)) => !large.contains(&part),
+        None => ["ffn_gate_inp", "ssm_conv1d", "ssm_norm"].contains(&role),
     }
 }
 

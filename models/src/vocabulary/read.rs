@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 use tensorkiln_ir::language::{Merges, TextConfig};
 
 use super::splits::FAMILIES;
-use super::{CONTROL, NORMAL, UNKNOWN, USER_DEFINED, finish, frame, replace, resolve, sampling};
+use super::{
+    CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, finish, frame, replace, resolve, rwkv, sampling,
+};
 use crate::gguf::{Field, Metadata};
 use crate::{Error, Result};
 
@@ -30,6 +32,7 @@ pub fn from_gguf(metadata: &Metadata, context: usize) -> Result<Option<TextConfi
             vocabulary.sentence_piece(false)?,
             Some(vocabulary.merges()?),
         ),
+        "rwkv" => vocabulary.longest_match()?,
         "bert" => (vocabulary.word_piece()?, None),
         "t5" => (vocabulary.unigram()?, None),
         _ => return Err(Error::Unsupported(format!("the tokenizer `{kind}`"))),
@@ -41,9 +44,16 @@ pub fn from_gguf(metadata: &Metadata, context: usize) -> Result<Option<TextConfi
     let advice = |key| metadata.get(&format!("general.sampling.{key}"));
     let [temperature, top_k, top_p, min_p, penalty] =
         ["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(advice);
+    let template: Option<String> = metadata.get("tokenizer.chat_template")?;
     let config = TextConfig {
         merges,
-        template: metadata.get("tokenizer.chat_template")?,
+        template: template.map(|text| {
+            if text == "rwkv-world" {
+                rwkv::TEMPLATE.into()
+            } else {
+                text
+            }
+        }),
         tool_template: metadata.get("tokenizer.chat_template.tool_use")?,
         bos: id("bos")?,
         eos: id("eos")?,
@@ -182,6 +192,36 @@ impl<'a> Vocabulary<'a> {
             "decoder": {"type": "ByteLevel"},
             "model": {"type": "BPE", "byte_level": true, "ignore_merges": family.whole_words},
         }))
+    }
+
+    fn longest_match(&self) -> Result<(Value, Option<Merges>)> {
+        let respell = |(text, &kind): (&String, &i32)| {
+            match kind {
+                NORMAL if text.len() <= 4 * LONGEST_PIECE => rwkv::from_escaped(text),
+                NORMAL => None,
+                UNUSED => Some(String::new()),
+                _ => Some(text.clone()),
+            }
+            .ok_or_else(|| Error::Invalid(format!("the token {text:?} is damaged")))
+        };
+        let tokens = self
+            .tokens
+            .iter()
+            .zip(&self.types)
+            .map(respell)
+            .collect::<Result<_>>()?;
+        let tokenizer = json!({
+            "post_processor": self.frame(false, false)?,
+            "decoder": {"type": "ByteLevel"},
+            "model": {"type": "BPE", "byte_level": true, "longest_match": true},
+        });
+        Ok((
+            tokenizer,
+            Some(Merges {
+                tokens,
+                merges: Vec::new(),
+            }),
+        ))
     }
 
     fn sentence_piece(&self, space_prefix: bool) -> Result<Value> {

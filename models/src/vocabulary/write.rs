@@ -25,7 +25,16 @@ pub fn to_gguf(text: &TextConfig, rows: usize, metadata: &mut Metadata) -> Resul
     let [first, last] = frame_of(&tokenizer);
     let unknown = model["unk_token"].as_str();
 
-    let kind = if text.merges.is_some() && model["byte_level"] == true {
+    let kind = if model["longest_match"] == true {
+        for (token, _) in tokens
+            .iter_mut()
+            .zip(&types)
+            .filter(|(_, kind)| **kind == NORMAL)
+        {
+            *token = super::rwkv::to_escaped(token);
+        }
+        "rwkv"
+    } else if text.merges.is_some() && model["byte_level"] == true {
         let text = |id: u32| texts.get(id as usize).map_or("", String::as_str);
         let merges = merges
             .iter()

@@ -27,6 +27,7 @@ const TABLE: usize = 3;
 const SEQUENCES: usize = 4;
 const LAST: usize = 5;
 const RESULT: usize = 6;
+const SINKS: usize = 7;
 
 /// What a head has gathered, as [`gathered_floats`] lays it out.
 type Gathered = [[f32; LANES]];
@@ -158,7 +159,12 @@ impl Attention<'_> {
     unsafe fn finish(&self, total: &Gathered, token: usize, head: usize) {
         let size = self.kernel.values.size;
         // The largest score has weight 1, so the floor acts only where nothing was seen.
-        let sum: f32 = total[1].iter().sum();
+        let mut sum: f32 = total[1].iter().sum();
+        if self.kernel.sinks {
+            // SAFETY: the caller's promise.
+            let sink = unsafe { *self.frame.call.arguments[SINKS].cast::<f32>().add(head) };
+            sum += (sink * LOG2_E - total[0][0]).exp2();
+        }
         let inverse = if sum == 0.0 { 0.0 } else { 1.0 / sum };
         let result = self.frame.call.arguments[RESULT].cast::<f32>();
         // SAFETY: the caller's promise, and no other task has this head.

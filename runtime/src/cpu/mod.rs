@@ -12,6 +12,7 @@
 //! | `codes`, `floats`, `amx` | one piece: of quantized weights, of floats, of either in tiles |
 //! | `softmax` | the exponentials of a softmax, between its generated functions |
 //! | `attention` | attention over a paged cache |
+//! | `recurrence` | the scans of recurrent models |
 #![allow(unsafe_code, reason = "generated code and vector intrinsics")]
 
 #[cfg(target_arch = "x86_64")]
@@ -21,6 +22,7 @@ mod codes;
 mod features;
 mod floats;
 mod matmul;
+mod recurrence;
 mod softmax;
 mod stream;
 mod threads;
@@ -180,7 +182,7 @@ impl Kernels {
             match &kernel.body {
                 Body::MatMul(matmul) => stages = panels::stages(matmul, bucket, config.tier).0,
                 Body::Attention(attention) => attention::check(attention)?,
-                Body::Loops(_) | Body::Lookup(_) => {}
+                Body::Loops(_) | Body::Lookup(_) | Body::Recurrence(_) => {}
             }
             // SAFETY: a program is trusted: a function of this type starts at each entry.
             let entry = |at| unsafe { mem::transmute::<*const u8, Entry>(code.as_ptr().add(at)) };
@@ -260,6 +262,7 @@ unsafe fn run<V: Vector>(frame: &Frame<'_>, team: &mut Team<'_>) {
                 }
             }
             Body::MatMul(matmul) => matmul::run::<V>(matmul, frame, team),
+            Body::Recurrence(kernel) => recurrence::run::<V::Floats>(kernel, frame, team),
             Body::Lookup(lookup) => look_up(lookup, frame, team),
             Body::Attention(attention) => attention::run::<V::Floats>(attention, frame, team),
         }

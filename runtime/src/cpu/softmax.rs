@@ -127,9 +127,9 @@ unsafe fn scale<V: Vector>(row: *const f32, length: usize, by: f32, result: *mut
     }
 }
 
-/// `2^(n - 1) * 2 e^r` of a power that is not positive, as generated code has it: 0 under 2e-38.
+/// `2^(n - 1) * 2 e^r` of a power up to 88, as generated code has it: 0 under 2e-38.
 #[inline(always)]
-fn exp<V: Vector>(x: V) -> V {
+pub fn exp<V: Vector>(x: V) -> V {
     /// The part of ln 2 whose products with `n` are exact, and the rest.
     const HIGH: f32 = 355.0 / 512.0;
     const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;

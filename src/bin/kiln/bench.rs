@@ -242,15 +242,16 @@ impl<'a> Bench<'a> {
     /// Gives the batch `step`, for the sequences from `first`.
     fn push(&mut self, step: Step, first: usize) -> &mut Batch<'a> {
         let ids = 0..self.batch.vocabulary() as u32;
-        for pages in self
+        for (slot, pages) in self
             .pages
             .chunks(self.width)
+            .enumerate()
             .skip(first)
             .take(step.sequences)
         {
             let tokens = (0..step.count).map(|_| self.random.random_range(ids.clone()));
             self.batch
-                .push(&tokens.collect::<Vec<_>>(), step.start, pages, 1);
+                .push(&tokens.collect::<Vec<_>>(), step.start, pages, slot, 1);
         }
         &mut self.batch
     }

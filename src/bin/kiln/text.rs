@@ -27,7 +27,7 @@ pub fn engine(
         // Time that would be spent waiting brings the weights into memory.
         if !building.is_finished() {
             let mut batch = Batch::new(&mut model)?;
-            batch.push(&[0], 0, &[0], 1);
+            batch.push(&[0], 0, &[0], 0, 1);
             batch.run(false)?;
         }
         let tokenizer = building

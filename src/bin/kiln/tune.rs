@@ -70,6 +70,7 @@ pub fn run(args: Args) -> Result<()> {
                 &tokens,
                 args.depth.min(limits.context.saturating_sub(each)),
                 &pages,
+                sequence,
                 1,
             );
         }
