@@ -149,22 +149,25 @@ enum Group {
     Several,
 }
 
+/// Whether it is a fused projection, whose slices each take their own rows of its weights.
+fn sliced(graph: &Graph, users: &[Vec<Value>], value: Value) -> bool {
+    let (node, users) = (
+        &graph[value],
+        users[value.0].iter().map(|&user| &graph[user]),
+    );
+    let last = node.ty.shape.len().saturating_sub(1);
+    let slice = |user: &Node| matches!(user.op, Op::Slice { axis, .. } if axis == last);
+    let taken: usize = users.clone().map(|user| user.ty.count()).sum();
+    node.op == Op::MatMul && users.clone().all(slice) && taken <= node.ty.count()
+}
+
 /// Values that more than one kernel reads.
 fn shared(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
     let graph = roots.graph;
     let mut groups: Vec<Option<Group>> = vec![None; graph.nodes.len()];
     for (value, node) in graph.iter().rev() {
-        // The slices of a fused projection each take their own rows of its weights.
-        let sliced = || {
-            let slice = |user: &Value| matches!(graph[*user].op, Op::Slice { axis, .. } if axis + 1 == node.ty.shape.len());
-            let taken: usize = users[value.0]
-                .iter()
-                .map(|&user| graph[user].ty.count())
-                .sum();
-            node.op == Op::MatMul && users[value.0].iter().all(slice) && taken <= node.ty.count()
-        };
         if groups[value.0] == Some(Group::Several)
-            && !(node.op.is_view() || cheap[value.0] || sliced())
+            && !(node.op.is_view() || cheap[value.0] || sliced(graph, users, value))
         {
             roots.insert(value);
         }
@@ -223,7 +226,11 @@ fn cuts(roots: &mut Roots<'_>, users: &[Vec<Value>]) {
                 && reduced[operand.0];
             if stage || (large && below.depth > 1) || (epilogue && (forks || node.op == Op::MatMul))
             {
-                roots.insert(operand);
+                roots.insert(if sliced(graph, users, operand) {
+                    value
+                } else {
+                    operand
+                });
             }
             if roots.stored(operand) {
                 reach.leaves.insert(storage(graph, operand));

@@ -128,6 +128,7 @@ ARCHITECTURES = {
     ),
     "gpt_oss": GPT_OSS,
     "mamba": dict(intermediate_size=128),
+    "falcon_mamba": dict(intermediate_size=128),
     "mamba2": MAMBA2,
     "nemotron_h": NEMOTRON | dict(hybrid_override_pattern="M-*M", num_hidden_layers=4),
     "nemotron_h experts": NEMOTRON | NEMOTRON_EXPERTS | dict(num_hidden_layers=4),
@@ -136,7 +137,7 @@ ARCHITECTURES = {
     "rwkv6": dict(),
     "rwkv7": dict(),
 }
-RECURRENT = ("mamba", "nemotron", "qwen3_5", "rwkv")
+RECURRENT = ("mamba", "falcon_mamba", "nemotron", "qwen3_5", "rwkv")
 
 
 def decisive_tokens(model):

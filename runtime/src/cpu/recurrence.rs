@@ -7,11 +7,14 @@ use std::slice::from_raw_parts;
 use tensorkiln_ir::{Recurrence, Rule};
 
 use super::softmax::exp;
+use super::stream::prefetch;
 use super::vector::{LANES, Vector};
 use super::{Frame, Team, pieces};
 
 /// The vectors in a row of a strip. They share each key, and hide the latency of their sums.
 const WIDE: usize = 4;
+/// How many tokens early the values and the results are fetched.
+const AHEAD: usize = 4;
 
 // The kernel's arguments. Those after the values depend on the rule.
 const STATE: usize = 0;
@@ -152,6 +155,11 @@ impl Strip<'_> {
             own * kernel.value_size + self.left,
             own / (kernel.heads / kernel.groups) * rows,
         );
+        // A token's row is far from the last one's, further than the processor looks ahead.
+        for soon in (0..N).map(|i| at + AHEAD * kernel.heads * kernel.value_size + i * LANES) {
+            prefetch(self.floats(VALUES, soon).addr());
+            prefetch(self.floats(kernel.operands(), soon).addr());
+        }
         let decay_step = usize::from(kernel.decay_by_row);
         let first_decay = if kernel.decay_by_row { own * rows } else { own };
         // Closures would not always be compiled with the vector's instructions.
