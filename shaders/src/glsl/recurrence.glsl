@@ -4,8 +4,13 @@
 
 #include "common.glsl"
 
-VIEW(State, float, 4, restrict);
-VIEW(State4, vec4, 16, restrict);
+#if CHAINED
+#define BOTH_WAYS restrict coherent
+#else
+#define BOTH_WAYS restrict
+#endif
+VIEW(State, float, 4, BOTH_WAYS);
+VIEW(State4, vec4, 16, BOTH_WAYS);
 
 // The arguments. Those after the values depend on the rule.
 #define STATE arguments[0]
@@ -30,7 +35,6 @@ VIEW(State4, vec4, 16, restrict);
 #define COLUMN (GROUP % ACROSS * COLUMNS + THREAD / SPLIT)
 // A thread holds QUADS of a column's groups of four rows.
 #define quad_of(index) ((index) * SPLIT + THREAD % SPLIT)
-#define EACH_QUAD [[unroll]] for (uint i = 0; i < QUADS; i++)
 #define own(staged) staged[next * QUADS * SPLIT + quad_of(i)]
 
 vec4 state[QUADS], table[QUADS];
@@ -102,35 +106,37 @@ float advance_by(uint next, float decay, float strength) {
     float value = values[next * COLUMNS + THREAD / SPLIT];
     vec4 recalled = vec4(0), result = vec4(0);
 #if CONVOLUTION
-    EACH_QUAD state[i] = vec4(state[i].yzw, i + 1 < QUADS ? state[min(i + 1, QUADS - 1)].x : 0.0);
+    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = vec4(state[i].yzw, i + 1 < QUADS ? state[min(i + 1, QUADS - 1)].x : 0.0);
     state[(KEY_SIZE - 1) / 4][(KEY_SIZE - 1) % 4] = value;
-    EACH_QUAD result += table[i] * state[i];
+    [[unroll]] for (uint i = 0; i < QUADS; i++) result += table[i] * state[i];
 #else
 #if LAGGED
-    EACH_QUAD result += own(queries) * state[i];
+    [[unroll]] for (uint i = 0; i < QUADS; i++) result += own(queries) * state[i];
 #elif LOW_RANK
-    EACH_QUAD recalled += own(readers) * state[i];
+    [[unroll]] for (uint i = 0; i < QUADS; i++) recalled += own(readers) * state[i];
 #endif
 
 #if SELECTIVE
     strength = steps[next * COLUMNS + THREAD / SPLIT];
-    EACH_QUAD state[i] *= exp(strength * table[i]);
+    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] *= exp(strength * table[i]);
 #elif DECAY_BY_HEAD
-    EACH_QUAD state[i] *= decay;
+    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] *= decay;
 #else
-    EACH_QUAD state[i] *= own(decays);
+    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] *= own(decays);
 #endif
 
 #if DELTA
-    EACH_QUAD recalled += own(keys) * state[i];
+    [[unroll]] for (uint i = 0; i < QUADS; i++) recalled += own(keys) * state[i];
     value -= total(recalled);
 #elif LOW_RANK
     float written = total(recalled);
-    EACH_QUAD state[i] += own(writers) * written;
+    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] += own(writers) * written;
 #endif
     value *= strength;
-    EACH_QUAD state[i] += own(keys) * value;
-    if (LAGGED == 0) EACH_QUAD result += own(queries) * state[i];
+    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] += own(keys) * value;
+    if (LAGGED == 0) {
+        [[unroll]] for (uint i = 0; i < QUADS; i++) result += own(queries) * state[i];
+    }
 #endif
     return total(result);
 }
@@ -149,7 +155,7 @@ void main() {
 
     uint column = HEAD * VALUE_SIZE + min(COLUMN, VALUE_SIZE - 1);
     uint kept = slot * HEADS * VALUE_SIZE + column;
-    EACH_QUAD {
+    [[unroll]] for (uint i = 0; i < QUADS; i++) {
         state[i] = COLUMN < VALUE_SIZE ? fetch(STATE, kept, quad_of(i)) : vec4(0);
         if (SELECTIVE + CONVOLUTION == 1) table[i] = fetch(TABLE, column, quad_of(i));
     }
@@ -160,7 +166,9 @@ void main() {
         [[dont_unroll]] for (uint next = 0; next < count; next++) {
             vec4 fact = facts[next];
             if (fact.x != float(slot)) continue;
-            if (fact.y == 0.0) EACH_QUAD state[i] = vec4(0);
+            if (fact.y == 0.0) {
+                [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = vec4(0);
+            }
             float result = advance_by(next, fact.z, fact.w);
             if (THREAD % SPLIT == 0 && COLUMN < VALUE_SIZE) {
                 OutFloats(RESULT).at[(first + next) * HEADS * VALUE_SIZE + column] = result;
@@ -168,5 +176,7 @@ void main() {
         }
         barrier();
     }
-    if (COLUMN < VALUE_SIZE) EACH_QUAD keep(kept, quad_of(i), state[i]);
+    if (COLUMN < VALUE_SIZE) {
+        [[unroll]] for (uint i = 0; i < QUADS; i++) keep(kept, quad_of(i), state[i]);
+    }
 }
