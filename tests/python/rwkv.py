@@ -20,6 +20,7 @@ class Rwkv:
         self.config |= dict(num_hidden_layers=LAYERS, intermediate_size=None)
         self.config["head_size" if model_type == "rwkv6" else "head_dim"] = SIZE
         self.run = self.sixth if model_type == "rwkv6" else self.seventh
+        self.run(torch.tensor([0]))
 
     def __call__(self, tokens):
         return SimpleNamespace(logits=self.run(tokens[0])[None])

@@ -246,6 +246,47 @@ def test_settings_apply_in_both_spellings(variant, tmp_path):
     assert np.array_equal(logits(tmp_path, tokens), found)
 
 
+def join_projections_and_add_a_layer(tensors, settings):
+    for both, parts in [
+        ("attn_qkv_gate", "attn_qkv attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta ssm_alpha"),
+    ]:
+        rows = [tensors.pop(f"blk.0.{part}.weight") for part in parts.split()]
+        tensors[f"blk.0.{both}.weight"] = np.concatenate(rows)
+    tensors["blk.3.nextn.enorm.weight"] = tensors["output_norm.weight"]
+    settings.update({"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1})
+
+
+def rescale(tensors, settings):
+    for name in ("time_mix_output", "channel_mix_value"):
+        tensors[f"blk.1.{name}.weight"] /= 2
+    settings["rwkv6.rescale_every_n_layers"] = 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "edit"), [("qwen3_5_text", join_projections_and_add_a_layer), ("rwkv6", rescale)]
+)
+def test_the_variants_that_llama_cpp_converts_to(model_type, edit, tmp_path):
+    model = language_model(model_type, **ARCHITECTURES[model_type])
+    model.save_pretrained(tmp_path)
+    reader = gguf.GGUFReader(quantize(tmp_path, "f32", tmp_path / "plain.gguf"))
+    tensors = {tensor.name: tensor.data.copy() for tensor in reader.tensors}
+    architecture = reader.fields["general.architecture"].contents()
+    settings = {k: v.contents() for k, v in reader.fields.items() if k.startswith(architecture)}
+    edit(tensors, settings)
+    writer = gguf.GGUFWriter(tmp_path / "variant.gguf", architecture)
+    for key, value in settings.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    tokens = decisive_tokens(model)
+    assert error(logits(writer.path, tokens), reference_logits(model, tokens)) < TOLERANCE
+
+
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
     model, packed = language_model("gpt_oss", **GPT_OSS), {}
     for name, tensor in model.state_dict().items():

@@ -20,13 +20,20 @@ INPUTS = {
     "ties": (20 * torch.randn(2, 200)).round(),
     "long": (200 * torch.randn(2, 50_021)).round(),
     "times": torch.tensor([0.0, 1.0, 37.5]),
+    "queries": torch.randn(5, 3, 8),
+    "keys": F.normalize(torch.randn(5, 3, 8), dim=-1),
+    "decays": torch.rand(5, 3, 8),
+    "strengths": torch.rand(5, 3, 1),
+    "cache": torch.randn(1, 5, 1, 8),
+    "sinks": torch.randn(3),
 }
 WEIGHTS = {
     "filters": torch.randn(4, 6, 3, 2),
     "each": torch.randn(6, 1, 3, 3),
     "taps": torch.randn(7, 3, 5),
 }
-x, signal, cos, sin, patch, ties, long, times = INPUTS.values()
+x, signal, cos, sin, patch, ties, long, times, *others = INPUTS.values()
+queries, keys, decays, strengths, cache, sinks = others
 filters, each, taps = WEIGHTS.values()
 
 
@@ -55,7 +62,41 @@ def gated(activation):
     return activation(x[..., :5]) * x[..., 5:]
 
 
+def scan(delta):
+    """Gated linear attention, or KDA. Models check the other rules."""
+    state, results = torch.zeros(3, 8, 16), []
+    for q, k, v, d, s in zip(
+        *(t[..., None] for t in (queries, keys, signal, decays, strengths)), strict=True
+    ):
+        forget = torch.eye(8) - delta * s * k @ k.mT
+        state = forget @ (d * state) + s * k @ v.mT
+        results.append((q.mT @ state)[:, 0])
+    return torch.stack(results)
+
+
+def attention_with_alibi_and_sinks():
+    slopes = build_alibi_tensor(torch.ones(1, 2), 3, torch.float32)[:, :, 1:]
+    values, ages = cache.view(5, 8), torch.arange(5)[:, None] - torch.arange(5)
+    scores = (queries.transpose(0, 1) @ values.T * 0.3 - slopes * ages).masked_fill(
+        ages < 0, -torch.inf
+    )
+    weights = torch.cat([scores, sinks.view(3, 1, 1).expand(3, 5, 1)], -1).softmax(-1)
+    return (weights[..., :5] @ values).transpose(0, 1)
+
+
+SEQUENCE = [
+    "%positions = iota : i32[5]",
+    "%zeros = constant values=[0] : i32[5]",
+    "%table = constant values=[0] : i32[1, 1]",
+    *(f'%{name} = state name="{name}" : f32[1, 3, 8, 16]' for name in ("gla", "kda")),
+]
+SCANNED = "%zeros %positions %signal %queries %keys %decays %strengths"
 CASES = {
+    f'recurrence %gla {SCANNED} rule="linear"': scan(delta=False),
+    f'recurrence %kda {SCANNED} rule="delta"': scan(delta=True),
+    "attention %queries %cache %cache %table %zeros %positions %sinks scale=0.3 alibi=8": (
+        attention_with_alibi_and_sinks()
+    ),
     "sigmoid %x": x.sigmoid(),
     "silu %x": F.silu(x),
     "tanh %x": x.tanh(),
@@ -113,7 +154,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """One graph holds every case, each as an output."""
-    folder, lines, arguments = tmp_path_factory.mktemp("ops"), [], []
+    folder, lines, arguments = tmp_path_factory.mktemp("ops"), [*SEQUENCE], []
     for kind, tensors in (("input", INPUTS), ("weight", WEIGHTS)):
         for name, tensor in tensors.items():
             np.save(folder / f"{name}.npy", tensor.numpy())

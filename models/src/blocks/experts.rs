@@ -59,7 +59,7 @@ pub(crate) fn feed_forward<'g>(
     }
     let shared = dense("_shexp");
     Ok(match w.optional("ffn_gate_inp_shexp.weight") {
-        Some(gate) => sum + shared * x.matmul(gate.unsqueeze(0)).sigmoid(),
+        Some(gate) => sum + shared * x.matmul(gate.reshape([1.into(), x.width()])).sigmoid(),
         None => sum + shared,
     })
 }
