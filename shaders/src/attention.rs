@@ -150,6 +150,7 @@ pub(crate) fn build<'j>(
         a.settings.window.unwrap_or(0).min(a.table_width * a.page),
     )
     .define("ONE_SEQUENCE", u8::from(a.sequences.bound(job.bucket) == 1))
+    .define("SINKS", u8::from(a.sinks))
     .define("SCALE", float(a.settings.scale.0))
     .extent("TOKENS", a.tokens)
     .extent("SEQUENCES", a.sequences);
@@ -174,11 +175,7 @@ pub(crate) fn build<'j>(
             },
             "the rows do not match the subgroups",
         )?;
-        shader.numbers(&[
-            ("M", 16),
-            ("N", 8),
-            ("K", 16),
-            ("FRAGMENTS", 1),
+        shader.matrices([16, 8, 16], true).numbers(&[
             ("HIGH", tile.reuse),
             ("OWN_ROWS", if tile.rows <= 8 { 1 } else { 2 * tile.reuse }),
             (

@@ -50,8 +50,7 @@ fn streaming(product: &Product<'_>) -> Vec<Tile> {
     let (units, rows, depth) = (product.job.gpu.units, product.sharing(), product.tiles);
     let matrices = product.rows / rows;
     let total: usize = product.bands.iter().map(|bands| bands.count).sum();
-    let splits =
-        (1..=depth.min(32)).filter(|&split| split.is_power_of_two() || depth.is_multiple_of(split));
+    let splits = (1..=depth.min(32)).filter(|split| split.is_power_of_two());
     let mut tiles = Vec::new();
     for (threads, waves, split, staged) in
         iproduct!([1024, 512, 256, 128], [1, 4, 32], splits, [false, true])

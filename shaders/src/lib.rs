@@ -225,7 +225,6 @@ impl<'j> Job<'j> {
             Body::Lookup(lookup) => Ok(lookup::build(self, lookup, tile)),
             Body::MatMul(matmul) => matmul::build(self, matmul, tier, tile),
             Body::Recurrence(r) => recurrence::build(self, r, tile),
-            Body::Attention(a) if a.sinks => Err(Refusal("attention has sinks".into())),
             Body::Attention(attention) => attention::build(self, attention, tier, tile),
         }
     }

@@ -178,13 +178,8 @@ pub(crate) fn build<'j>(
     };
     let shader = product
         .multiplier("matrix.glsl", tile)
-        .numbers(&[
-            ("M", m),
-            ("N", n),
-            ("K", k),
-            ("FRAGMENTS", fragments.into()),
-            ("CHUNK", chunk),
-        ])
+        .matrices([m, n, k], fragments)
+        .define("CHUNK", chunk)
         .numbers(&[
             ("DOWN", down),
             ("ACROSS", across),

@@ -137,6 +137,16 @@ impl<'j> Shader<'j> {
         self.define(&name.to_uppercase(), count)
     }
 
+    /// The `[m, n, k]` of `matrices.glsl`, and whether its operands are filled in registers.
+    pub(crate) fn matrices(self, [m, n, k]: [usize; 3], fragments: bool) -> Self {
+        self.numbers(&[
+            ("M", m),
+            ("N", n),
+            ("K", k),
+            ("FRAGMENTS", fragments.into()),
+        ])
+    }
+
     /// Makes room for sums across more threads than a subgroup has.
     pub(crate) fn exchange(self, wanted: bool) -> Self {
         let subgroups = self.threads / self.job.gpu.subgroup.unwrap_or(1);

@@ -5,8 +5,7 @@ use tensorkiln_ir::language::PAGE;
 use tensorkiln_ir::{Attention, Bucket, DType, Number, Op, Type};
 
 use crate::case::{Case, input, seeded};
-use crate::harness::{check, check_on, full};
-use crate::targets::{MACHINES, Machine};
+use crate::harness::{check, full};
 
 /// For each sequence of a run: how many positions it had before, and how many tokens it adds.
 type Run = Vec<(usize, usize)>;
@@ -230,11 +229,5 @@ fn sinks() {
         shape.runs.extend([vec![(past, 1)], vec![(0, 131)]]);
         shape.case(name)
     });
-    // A GPU leaves these to the CPU.
-    let spilling = |machine: &Machine| Machine {
-        spills: true,
-        ..machine.clone()
-    };
-    let machines = Vec::from_iter(MACHINES.iter().filter(|m| !m.takes_turns).map(spilling));
-    check_on(cases.map(|case| (case, machines.clone())));
+    check(cases);
 }

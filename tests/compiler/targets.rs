@@ -80,6 +80,8 @@ pub const REDUCTIONS: &[(&str, Reduction)] = &[
     ("few-groups", |gpu| gpu.max_groups = 11),
     // Rules that fill a large device split work that a small one leaves whole.
     ("many-units", |gpu| gpu.units = gpu.units.max(132)),
+    // And only on a small one do small cases get the largest tiles.
+    ("few-units", |gpu| gpu.units = gpu.units.min(2)),
     ("min", |gpu| {
         *gpu = Gpu {
             memory: gpu.memory,

@@ -102,6 +102,12 @@ float capped(float score) {
 #endif
 }
 
+// What a row's sums are divided by, from its largest score and the sum of its weights.
+float divisor(uint row, float top, float weight) {
+    if (SINKS == 0) return weight;
+    return weight + exp2(Floats(arguments[7]).at[row_index(row) % (KV_HEADS * QUERY_HEADS)] * LOG2_E - top);
+}
+
 // Two f16 values, with 0 for an infinity or a NaN, which a weight of 0 would not cancel.
 uint finite(uint pair) {
     return pair & ~((((pair & 0x7c007c00u) + 0x04000400u & 0x80008000u) >> 15) * 0xffff);
@@ -124,7 +130,7 @@ void finish(uint shares) {
             value += exp2(total.x - top) * outputs[slice * size + element];
         }
         if (SPLIT == 1 || shares == 1) {
-            if (exists(row)) OutFloats(arguments[6]).at[row_index(row) * VALUE_SIZE + element % VALUE_SIZE] = value / weight;
+            if (exists(row)) OutFloats(arguments[6]).at[row_index(row) * VALUE_SIZE + element % VALUE_SIZE] = value / divisor(row, top, weight);
             continue;
         }
         uint own = records + SHARE * record;
@@ -158,7 +164,7 @@ void finish(uint shares) {
             weight += factor * parts[share].y;
             value += factor * parts[share].z;
         }
-        if (exists(row)) OutFloats(arguments[6]).at[row_index(row) * VALUE_SIZE + element % VALUE_SIZE] = value / weight;
+        if (exists(row)) OutFloats(arguments[6]).at[row_index(row) * VALUE_SIZE + element % VALUE_SIZE] = value / divisor(row, top, weight);
     }
 #endif
 }
