@@ -26,10 +26,12 @@
 //! | `loader`, `cache` | from a source to an [`Executable`] on this machine, compiling only once |
 //! | `embed`, `transcribe` | texts to vectors; speech to text |
 //! | `tune` | times the configurations that fit each GPU kernel |
+//! | `check` | compares each kernel of a run with the interpreter |
 //! | `shapes` | the lengths of symbols, from the shapes of inputs |
 //! | `report` | plans as text, as figures and as pictures |
 
 mod cache;
+mod check;
 mod compile;
 mod embed;
 mod error;
@@ -48,6 +50,7 @@ pub use tensorkiln_models as models;
 pub use tensorkiln_runtime as runtime;
 
 pub use cache::{Cache, CacheEntry};
+pub use check::Deviation;
 pub use compile::{Compiler, Progress, Stored, Task, compile, lower};
 pub use embed::Embedder;
 pub use error::{Error, Result};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::compile::{packed, program};
 use crate::ir::language::Limits;
-use crate::ir::{Graph, Program, Target, Weights};
+use crate::ir::{Graph, Plan, Program, Target, Weights};
 use crate::models::Model;
 use crate::runtime::artifact::{self, BUILD, Contents};
 use crate::runtime::{self, Machine};
@@ -18,6 +18,8 @@ pub struct Loader {
     pub device: Choice,
     /// Runs them as if they offered no more than this.
     pub target: Option<Target>,
+    /// Added to each GPU's [`without`](crate::ir::Gpu::without), so these weights stay on the CPU.
+    pub on_cpu: Vec<String>,
     /// The threads. Its `gpus` follow from `device`.
     pub runtime: runtime::Options,
     /// Keeps programs and packed weights between processes: see [`Cache::from_environment`].
@@ -60,6 +62,7 @@ impl Loader {
         }
         for (gpu, real) in target.gpus.iter_mut().zip(&host.gpus) {
             gpu.memory = gpu.memory.min(real.memory);
+            gpu.without.extend_from_slice(&self.on_cpu);
             gpu.max_buffer = gpu.max_buffer.min(real.max_buffer);
         }
         let gpus = machine.assign(&target, choice);
@@ -80,7 +83,10 @@ impl Loader {
         options: &Options,
     ) -> Result<Executable> {
         let mut compiled = None;
-        if let Some(artifact) = source.artifact().filter(|_| self.target.is_none()) {
+        if let Some(artifact) = source
+            .artifact()
+            .filter(|_| self.target.is_none() && self.on_cpu.is_empty())
+        {
             match artifact.select(&self.device, &self.runtime) {
                 Ok(found) => match found.packed {
                     Some(weights) => return self.start(found.program, weights, found.gpus),
@@ -224,6 +230,27 @@ impl Loader {
             None => (job.weights)(&|weights| packed(contents, weights, make))?,
         };
         Ok(artifact.packed(0).ok_or(artifact::Error::Weightless)?)
+    }
+
+    /// Loads a plan of `graph` past the cache.
+    pub(crate) fn load_plan(
+        &self,
+        graph: &Graph,
+        weights: &dyn Weights,
+        plan: Plan,
+        gpus: Vec<usize>,
+    ) -> Result<Executable> {
+        let buckets = Vec::from_iter(plan.schedules.iter().map(|one| one.bucket.clone()));
+        let code = tensorkiln_codegen::generate(&plan, &self.progress.compiling(&plan))?;
+        let programs = [Program { plan, code }];
+        let contents = Contents::new(graph, &buckets, &programs);
+        let artifact = packed(contents, weights, |all| all.build(&self.progress.packing()))?;
+        let [program] = programs;
+        self.start(
+            program,
+            artifact.packed(0).ok_or(artifact::Error::Weightless)?,
+            gpus,
+        )
     }
 
     fn start(

@@ -5,9 +5,8 @@ use std::time::{Duration, Instant};
 
 use tensorkiln_codegen as codegen;
 
-use crate::compile::packed;
-use crate::ir::{Bucket, DType, Device, Graph, Plan, Program, Step, Tier, Tile, Weights};
-use crate::runtime::artifact::Contents;
+use crate::check::distance;
+use crate::ir::{Bucket, DType, Device, Graph, Plan, Step, Tier, Tile, Weights};
 use crate::{Context, Error, Loader, Options, Result, lower};
 
 /// How often a schedule is timed. A kernel's time is its shortest, since cards have slow spells.
@@ -77,13 +76,7 @@ impl Loader {
             target.gpus[0].tuned.extend(choices);
             append(&mut plan, lower(graph, &target, &options)?);
         }
-        let code = codegen::generate(&plan, &self.progress.compiling(&plan))?;
-        let programs = [Program { plan, code }];
-        let contents = Contents::new(graph, &options.buckets, &programs);
-        let artifact = packed(contents, weights, |all| all.build(&self.progress.packing()))?;
-        let mut runtime = self.runtime.clone();
-        runtime.gpus = gpus;
-        let executable = artifact.load(&runtime)?;
+        let executable = self.load_plan(graph, weights, plan, gpus)?;
         executable.prepare()?;
 
         let (plan, mut context) = (executable.plan(), executable.context()?);
@@ -182,25 +175,11 @@ fn times(
     Ok(shortest)
 }
 
-fn floats(context: &Context) -> Vec<f32> {
-    let outputs = context
-        .plan()
-        .outputs
-        .iter()
-        .enumerate()
-        .filter(|(_, port)| port.ty.dtype == DType::F32);
+fn floats(context: &Context) -> Vec<f64> {
+    let outputs = context.plan().outputs.iter().enumerate();
     outputs
+        .filter(|(_, port)| port.ty.dtype == DType::F32)
         .flat_map(|(index, _)| context.output::<f32>(index))
-        .copied()
+        .map(|&value| value.into())
         .collect()
-}
-
-fn distance(expected: &[f32], found: &[f32]) -> f64 {
-    let squares = |(&a, &b): (&f32, &f32)| [f64::from(a - b).powi(2), f64::from(a).powi(2)];
-    let [error, size] = expected
-        .iter()
-        .zip(found)
-        .map(squares)
-        .fold([0.0, f64::MIN_POSITIVE], |a, b| [a[0] + b[0], a[1] + b[1]]);
-    (error / size).sqrt()
 }

@@ -113,6 +113,41 @@ fn decoding_takes_at_most_six_dispatches_a_layer_and_stays_on_one_device() {
     }
 }
 
+#[test]
+fn experts_leave_a_full_gpu_first_and_patterns_overrule_that() {
+    let builder = Builder::default();
+    let chosen = builder.input("chosen", Type::new(DType::I32, [1, 1]));
+    let mut x = builder.input("x", Type::new(DType::F32, [1, 1, 512]));
+    for layer in 0..3 {
+        let weight = |name, shape: &[usize]| {
+            builder.weight(
+                &format!("{name}{layer}"),
+                Type::new(DType::F16, shape.to_vec()),
+            )
+        };
+        x = x
+            .matmul(weight("dense", &[512, 512]))
+            .expert_matmul(weight("experts", &[4, 512, 512]), chosen);
+    }
+    builder.output("y", x);
+    let (graph, mut target) = (builder.finish().unwrap(), target("h100"));
+    let on_cpu = |target: &Target| {
+        let plan = lower(&graph, target, &Options::default()).unwrap();
+        let constants = plan
+            .constants
+            .into_iter()
+            .filter(|constant| constant.device == Device::Cpu);
+        Vec::from_iter(constants.map(|constant| match constant.recipe {
+            tensorkiln::ir::Recipe::Packed(matrix) => matrix.lanes[0].weight.clone(),
+            other => panic!("{other:?}"),
+        }))
+    };
+    target.gpus[0].memory = 4 << 20;
+    assert_eq!(on_cpu(&target), ["experts1", "experts2"]);
+    target.gpus[0].without.push("dense2|experts0".into());
+    assert_eq!(on_cpu(&target), ["experts0", "dense2", "experts2"]);
+}
+
 /// Recursion would overflow the stack here, and a quadratic pass would take many minutes.
 #[test]
 fn a_graph_of_100_000_nodes_lowers() {

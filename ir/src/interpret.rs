@@ -63,7 +63,7 @@ impl Interpreter {
                     let bytes = weights
                         .typed(name, ty)
                         .map_err(|e| GraphError::new("weights", e))?;
-                    decode(ty.dtype, bytes, ty.count())
+                    ty.dtype.numbers(bytes, ty.count())
                 }
                 _ => continue,
             };
@@ -100,6 +100,16 @@ impl Interpreter {
         lengths: &[usize],
         inputs: &HashMap<String, Vec<f64>>,
     ) -> Result<Vec<Rc<Array>>, GraphError> {
+        self.trace_with(lengths, inputs, &mut |_, _| None)
+    }
+
+    /// The same, where `replace` sees each value and may give another to go on with.
+    pub fn trace_with(
+        &mut self,
+        lengths: &[usize],
+        inputs: &HashMap<String, Vec<f64>>,
+        replace: &mut dyn FnMut(Value, &Array) -> Option<Array>,
+    ) -> Result<Vec<Rc<Array>>, GraphError> {
         let mut values: Vec<Rc<Array>> = Vec::with_capacity(self.graph.nodes.len());
         for (value, node) in self.graph.iter() {
             let shape: Vec<usize> = node
@@ -133,6 +143,7 @@ impl Interpreter {
                 let operands: Vec<&Array> = node.operands.iter().map(|v| &*values[v.0]).collect();
                 Rc::new(evaluate(node, shape, &operands))
             };
+            let array = replace(value, &array).map_or(array, Rc::new);
             if let Some(state) = self.graph.state_of(value) {
                 self.kept.insert(state, array.clone());
             }
@@ -140,20 +151,6 @@ impl Interpreter {
         }
         Ok(values)
     }
-}
-
-fn decode(dtype: DType, bytes: &[u8], count: usize) -> Vec<f64> {
-    if dtype == DType::I32 {
-        return bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|&b| i32::from_le_bytes(b).into())
-            .collect();
-    }
-    let mut values = vec![0.0; count];
-    dtype.decode(bytes, &mut values);
-    values.into_iter().map(f64::from).collect()
 }
 
 fn clamp(index: f64, length: usize) -> usize {

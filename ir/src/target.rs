@@ -106,6 +106,9 @@ pub struct Gpu {
     pub gigaflops: usize,
     /// The cost of a dispatch with its barrier.
     pub barrier_nanoseconds: u64,
+    /// Regular expressions. A kernel goes to a later device if one is found in a weight's name.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub without: Vec<String>,
     /// Measured choices, by a description of the kernel. They override the rules.
     pub tuned: BTreeMap<String, (Tier, Tile)>,
 }
@@ -130,6 +133,7 @@ impl Default for Gpu {
             bandwidth: 40,
             gigaflops: 400,
             barrier_nanoseconds: 5_000,
+            without: Vec::new(),
             tuned: BTreeMap::new(),
         }
     }

@@ -62,6 +62,18 @@ impl DType {
         }
     }
 
+    /// The first `count` elements in `bytes`, exactly.
+    pub fn numbers(self, bytes: &[u8], count: usize) -> Vec<f64> {
+        let bytes = &bytes[..self.bytes(count)];
+        if self == DType::I32 {
+            let words = bytes.as_chunks().0.iter();
+            return words.map(|&word| i32::from_le_bytes(word).into()).collect();
+        }
+        let mut values = vec![0.0; count];
+        self.decode(bytes, &mut values);
+        values.into_iter().map(f64::from).collect()
+    }
+
     /// The nearest value that this type holds. Integers truncate and saturate.
     pub fn round(self, value: f64) -> f64 {
         match self {

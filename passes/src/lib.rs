@@ -25,7 +25,7 @@ mod shape;
 mod simplify;
 mod task;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use tensorkiln_ir::{Backend, Bucket, Device, Graph, GraphError, Op, Plan, Port, Target, Value};
 
@@ -59,6 +59,9 @@ pub enum LowerError {
     /// A bucket does not match the graph's symbols.
     #[error("the bucket {0:?} needs a bound for each symbol, from 1 to the symbol's own")]
     Bucket(Vec<usize>),
+    /// An entry of [`Gpu::without`](tensorkiln_ir::Gpu) is no regular expression, or matches nothing.
+    #[error("the pattern `{0}` for placing weights: {1}")]
+    Pattern(String, String),
     /// Every device refused a kernel.
     #[error("no device can run a kernel: {0}")]
     Refused(String),
@@ -90,7 +93,7 @@ pub fn lower(
     let first = target.devices().next().unwrap_or(Device::Cpu);
     let mut selector = select::Selector::new(backends, &buckets);
     let mut tasks = tasks_with(&|_| first);
-    let placement = place::place(graph, &tasks, target, &mut selector);
+    let placement = place::place(graph, &tasks, target, &mut selector)?;
     if placement.states.values().any(|&device| device != first) {
         tasks = tasks_with(&|state| placement.state(state));
     }
@@ -134,6 +137,41 @@ pub fn lower(
         kernels,
         notes: placement.notes,
     })
+}
+
+/// `graph` with an output for each value that a kernel stores or puts into a state, where an
+/// output can hold it.
+pub fn exposed(graph: &Graph) -> Result<Graph, LowerError> {
+    graph.verify()?;
+    let mut graph = simplify::simplify(graph)?;
+    let strides = fuse::cache_strides(&graph, |_, _| [0, 1, 2, 3]);
+    let tasks = fuse::fuse(&graph, roots::choose(&graph, true), &strides);
+    let known: HashSet<Value> = graph
+        .outputs
+        .iter()
+        .map(|&(_, value)| shape::storage(&graph, value))
+        .collect();
+    let suits = |&value: &Value| {
+        let fixed = graph[value]
+            .ty
+            .shape
+            .iter()
+            .skip(1)
+            .all(|dim| dim.symbol.is_none());
+        fixed && graph.state_of(value).is_none() && !known.contains(&value)
+    };
+    let written = tasks
+        .iter()
+        .flat_map(task::Task::values)
+        .filter_map(|(value, written)| written.then_some(value));
+    let scatters = graph.nodes.iter().filter(|node| node.op == Op::Scatter);
+    let rows = scatters.map(|node| shape::storage(&graph, node.operands[2]));
+    let values = BTreeSet::from_iter(written.chain(rows).filter(suits));
+    let outputs = values
+        .into_iter()
+        .map(|value| (format!("%{}", value.0), value));
+    graph.outputs.extend(outputs);
+    Ok(graph)
 }
 
 fn buckets(graph: &Graph, options: &Options) -> Result<Vec<Bucket>, LowerError> {

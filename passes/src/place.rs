@@ -4,8 +4,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use petgraph::unionfind::UnionFind;
+use regex_lite::Regex;
 use tensorkiln_ir::{Backend, Body, Device, Graph, Op, Plan, Recipe, Target, Value};
 
+use crate::LowerError;
 use crate::select::Selector;
 use crate::task::{Operand, Task};
 
@@ -35,7 +37,7 @@ pub(crate) fn place(
     tasks: &[Task],
     target: &Target,
     selector: &mut Selector<'_>,
-) -> Placement {
+) -> Result<Placement, LowerError> {
     let mut placement = Placement {
         tasks: vec![Device::Cpu; tasks.len()],
         states: HashMap::new(),
@@ -48,7 +50,16 @@ pub(crate) fn place(
         let device = Device::Vulkan(index);
         let mut refusals = BTreeSet::new();
         let mut needs = Vec::new();
+        let patterns = gpu.without.iter().map(|text| pattern(text, tasks));
+        let patterns = patterns.collect::<Result<Vec<_>, _>>()?;
         for unit in &waiting {
+            let excludes =
+                |pattern: &&Regex| unit.iter().any(|&task| reads_match(&tasks[task], pattern));
+            if let Some(pattern) = patterns.iter().find(excludes) {
+                refusals.insert(format!("its weights match `{pattern}`"));
+                needs.push(None);
+                continue;
+            }
             let need = Need::of(
                 graph,
                 unit.iter().map(|&task| &tasks[task]),
@@ -115,7 +126,27 @@ pub(crate) fn place(
             .states
             .extend(states(graph, task).map(|state| (state, device)));
     }
-    placement
+    Ok(placement)
+}
+
+fn reads_match(task: &Task, pattern: &Regex) -> bool {
+    task.operands.iter().any(|operand| match operand {
+        Operand::Constant(Recipe::Decoded(name, _)) => pattern.is_match(name),
+        Operand::Constant(Recipe::Packed(matrix)) => matrix
+            .lanes
+            .iter()
+            .any(|rows| pattern.is_match(&rows.weight)),
+        _ => false,
+    })
+}
+
+fn pattern(text: &str, tasks: &[Task]) -> Result<Regex, LowerError> {
+    let refuse = |reason: String| LowerError::Pattern(text.into(), reason);
+    let pattern = Regex::new(text).map_err(|error| refuse(error.to_string()))?;
+    match tasks.iter().any(|task| reads_match(task, &pattern)) {
+        true => Ok(pattern),
+        false => Err(refuse("no weight's name matches it".into())),
+    }
 }
 
 fn states(graph: &Graph, task: &Task) -> impl Iterator<Item = Value> {

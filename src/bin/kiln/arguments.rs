@@ -39,6 +39,9 @@ pub struct DeviceArgs {
     /// Use no more of the device than this target offers: a built-in name or a TOML file
     #[arg(long, value_name = "T")]
     pub target: Option<String>,
+    /// Keep on the CPU the weights whose names match this regular expression, such as _exps
+    #[arg(long, value_name = "PATTERN")]
+    pub on_cpu: Vec<String>,
     /// The model that has the weights of a weightless .kiln file, or of a graph as text
     #[arg(long, value_name = "MODEL")]
     pub weights: Option<String>,
@@ -60,6 +63,7 @@ impl DeviceArgs {
         let mut loader = Loader {
             device: self.device.clone(),
             target: self.target.as_deref().map(tensorkiln::target).transpose()?,
+            on_cpu: self.on_cpu.clone(),
             cache: Cache::from_environment()?,
             progress: terminal::progress(),
             ..Loader::default()

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use tensorkiln::ir::language::{LOGITS, Limits, PAGES, TOKENS};
 use tensorkiln::ir::{Bucket, DType, Graph, Op, Type};
-use tensorkiln::{Lengths, Source, engine};
+use tensorkiln::{Context, Deviation, Lengths, Options, Source, engine};
 
 use crate::arguments::{DeviceArgs, count};
 use crate::npy::{self, Array, Named, Writer};
@@ -35,6 +35,9 @@ pub struct Args {
     /// The tokens that a language model takes at a time: 1 decodes them one by one
     #[arg(long, value_name = "N", default_value = "512", value_parser = count(8192))]
     step: usize,
+    /// First compare each kernel with the interpreter, in one step, and fail at the first that differs
+    #[arg(long)]
+    check: bool,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -105,6 +108,11 @@ fn language(args: &Args, source: &Source, path: &Path) -> Result<()> {
     } else {
         Vec::new()
     };
+    check(args, source, &limits, &buckets, &|context| {
+        let first = &tokens[..step.min(count)];
+        engine::logits(context, first, step, |_| {})?;
+        Ok(vec![first.len(), 1, first.len()])
+    })?;
     let executable = args.device.load_with(source, &limits, buckets)?;
     let plan = executable.plan();
     let logits = plan.outputs.iter().find(|port| port.name == LOGITS);
@@ -150,16 +158,59 @@ fn general(
     }
     let lengths = lengths.finish();
 
+    let run = |context: &mut Context| {
+        for (index, bytes) in data.iter().enumerate() {
+            context.input_mut(index)[..bytes.len()].copy_from_slice(bytes);
+        }
+        context.run(&lengths)?;
+        Ok(lengths.clone())
+    };
+    check(args, source, limits, &[], &run)?;
     let mut context = args.device.load(source, limits)?.context()?;
-    for (index, bytes) in data.iter().enumerate() {
-        context.input_mut(index)[..bytes.len()].copy_from_slice(bytes);
-    }
-    context.run(&lengths)?;
+    run(&mut context)?;
     for (index, port) in context.plan().outputs.iter().enumerate() {
         let shape = Vec::from_iter(port.ty.shape.iter().map(|dim| dim.length(&lengths)));
         let mut writer = Writer::new(&args.output, &port.name, port.ty.dtype, &shape)?;
         writer.write(context.output(index))?;
         writer.finish()?;
     }
+    Ok(())
+}
+
+fn check(
+    args: &Args,
+    source: &Source,
+    limits: &Limits,
+    buckets: &[Bucket],
+    run: &dyn Fn(&mut Context) -> tensorkiln::Result<Vec<usize>>,
+) -> Result<()> {
+    if !args.check {
+        return Ok(());
+    }
+    let (loader, graph) = (args.device.loader()?, source.graph(limits)?);
+    let options = Options {
+        buckets: source.buckets(&graph, limits, buckets),
+        ..Options::default()
+    };
+    let deviations = source.with_weights(|weights| loader.check(&graph, weights, &options, run))?;
+    let count = deviations.len();
+    if let Some(at) = deviations.iter().position(Deviation::is_wrong) {
+        let Deviation { kernel, error } = &deviations[at];
+        let (device, tier, text) = (
+            kernel.device,
+            kernel.config.tier,
+            tensorkiln::describe(kernel),
+        );
+        bail!(
+            "result {} of {count} is {:.1}% from the interpreter's: {text} ({device}, {tier})",
+            at + 1,
+            100.0 * error
+        );
+    }
+    let worst = deviations.iter().map(|one| one.error).fold(0.0, f64::max);
+    eprintln!(
+        "{count} results agree with the interpreter, within {:.2}%",
+        100.0 * worst
+    );
     Ok(())
 }
