@@ -18,12 +18,13 @@
 //! | `chat`, `template`, `tools` | a chat as a prompt, Jinja, tool calls |
 //! | `request`, `engine` | what is asked and answered; the handle that threads share |
 //! | `scheduler`, `pages`, `batch` | continuous batching, the KV cache, one step of the model |
-//! | `sequence`, `writer` | one request in progress; its text, with stop strings |
+//! | `sequence`, `writer`, `channels` | one request in progress; its text, with stop strings; gpt-oss's messages |
 //! | `sampler`, `distribution`, `grammar` | penalties, drawing a token, JSON schemas |
 #![forbid(unsafe_code)]
 
 mod batch;
 mod bpe;
+mod channels;
 mod chat;
 mod distribution;
 mod engine;

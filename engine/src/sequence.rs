@@ -3,6 +3,7 @@
 use llguidance::Matcher;
 use tokio::sync::mpsc::UnboundedSender;
 
+use crate::channels::Channels;
 use crate::pages::Lease;
 use crate::sampler::Sampler;
 use crate::{Chunk, End, Reason, Request, Result, Tokenizer, Writer};
@@ -19,6 +20,7 @@ pub(crate) struct Sequence {
     request: Request,
     sampler: Sampler,
     writer: Writer,
+    channels: Channels,
     /// The stop strings, then the start of a tool call.
     markers: Vec<String>,
     calling: bool,
@@ -39,6 +41,7 @@ impl Sequence {
             sender,
             sampler: Sampler::new(&request, matcher),
             writer: Writer::default(),
+            channels: Channels::default(),
             markers: request
                 .stop_strings
                 .iter()
@@ -74,7 +77,10 @@ impl Sequence {
         let reply_tokens = self.tokens.len() - self.request.prompt.len();
         let stop_token = self.request.stop_tokens.contains(&token);
         let hidden = stop_token || (tokenizer.is_control(token) && self.request.grammar.is_none());
-        let bytes = if hidden {
+        let plain = self.request.grammar.is_none() && self.request.calls.is_none();
+        let bytes = if plain && !stop_token && Channels::are_used_by(tokenizer) {
+            self.channels.show(tokenizer.bytes(token), hidden)
+        } else if hidden {
             Vec::new()
         } else {
             tokenizer.bytes(token)
