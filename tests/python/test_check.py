@@ -1,5 +1,6 @@
-"""`kiln eval --check`, and keeping weights on the CPU."""
+"""Looking inside a run: `eval --check`, `bench --trace`, and keeping weights on the CPU."""
 
+import json
 import re
 
 import numpy as np
@@ -57,3 +58,14 @@ def test_weights_are_kept_on_the_cpu_by_a_pattern(model, tmp_path):
     assert divergence(np.load(tmp_path / "out/logits.npy"), expected) < 1e-3
     assert "no weight's name matches" in refusal("eval", model, *given, "--on-cpu=_exps")
     assert "the pattern `(`" in refusal("eval", model, *given, "--on-cpu=(")
+
+
+def test_a_trace_has_the_calls_of_the_profile(model, tmp_path):
+    options = ["--device=cpu", "-p0", "-n2", "--profile", "--peaks", 10, 100]
+    done = attempt("bench", model, *options, "--trace", tmp_path / "trace.json")
+    rows = re.findall(r"^ *(\d+) .*% +([\d.]+) +([\d.]+) +(\d+)%  ", done.stderr, re.MULTILINE)
+    for _, reads, operations, share in rows:
+        assert int(share) == pytest.approx(max(10 * float(reads), float(operations)), abs=1.1)
+    events = json.loads((tmp_path / "trace.json").read_text())
+    calls = [event for event in events if event["ph"] == "X"]
+    assert len(calls) == sum(int(row[0]) for row in rows) > 8

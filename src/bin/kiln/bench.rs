@@ -1,19 +1,22 @@
 //! `kiln bench`: times real steps of a model, on random tokens.
 
-use std::collections::BTreeMap;
+mod profile;
+
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 use serde::Serialize;
 use tensorkiln::engine::Batch;
 use tensorkiln::ir::language::{Limits, PAGE};
-use tensorkiln::ir::{Body, Bucket, DType, Kernel, Plan};
+use tensorkiln::ir::{Bucket, Plan};
 
 use crate::arguments::{DeviceArgs, count};
+use profile::Profile;
 
 const EXAMPLES: &str = "\
 Every step ends with its most likely tokens on the host. A figure is the median of the repeats,
@@ -54,6 +57,12 @@ pub struct Args {
     /// Also print where the time of a step goes, to standard error
     #[arg(long)]
     profile: bool,
+    /// The device's read bandwidth and arithmetic peak, of which the profile gives each kernel's share
+    #[arg(long, value_names = ["GB/S", "GFLOP/S"], num_args = 2, requires = "profile")]
+    peaks: Vec<f64>,
+    /// Write the same times as a JSON trace, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceArgs,
 }
@@ -147,7 +156,7 @@ pub fn run(args: Args) -> Result<()> {
     if !args.json {
         writeln!(out, "test      tokens   depth  sequences    tokens/s")?;
     }
-    let mut filled = vec![0; sequences];
+    let (mut filled, mut events) = (vec![0; sequences], Vec::new());
     for case in &mut cases {
         for (sequence, filled) in filled[..case.sequences].iter_mut().enumerate() {
             for step in steps(*filled, case.depth, limits.tokens, 1) {
@@ -173,9 +182,17 @@ pub fn run(args: Args) -> Result<()> {
                 "{test:8}{tokens:8}{depth:8}{sequences:11}{tokens_per_s:12.2}"
             )?;
         }
-        if args.profile {
-            bench.profile(*case, args.repeats, executable.plan())?;
+        if args.profile || args.trace.is_some() {
+            let profile = bench.profile(*case, args.repeats, executable.plan())?;
+            events.extend(profile.events(events.len() + 1));
+            if args.profile {
+                profile.print(&args.peaks);
+            }
         }
+    }
+    if let Some(path) = &args.trace {
+        std::fs::write(path, serde_json::to_vec(&events)?)
+            .with_context(|| path.display().to_string())?;
     }
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&cases)?)?;
@@ -272,64 +289,16 @@ impl<'a> Bench<'a> {
         Ok((case.tokens * case.sequences) as f64 / seconds)
     }
 
-    /// Prints the kernels of the middle step of `case`, slowest first.
-    fn profile(&mut self, case: Case, repeats: usize, plan: &Plan) -> Result<()> {
+    /// Times the kernels of the middle step of `case`.
+    fn profile<'p>(&mut self, case: Case, repeats: usize, plan: &'p Plan) -> Result<Profile<'p>> {
         let steps: Vec<Step> = case.steps(&self.batch.limits()).collect();
         let step = steps[(steps.len() - 1) / 2];
-        let mut kernels: BTreeMap<usize, (usize, Vec<Duration>)> = BTreeMap::new();
-        for repeat in 0..repeats {
-            for (kernel, time) in self.push(step, 0).profile()? {
-                let (calls, times) = kernels
-                    .entry(kernel)
-                    .or_insert((0, vec![Duration::ZERO; repeats]));
-                *calls += usize::from(repeat == 0);
-                times[repeat] += time;
-            }
-        }
-        let rows = kernels
-            .into_iter()
-            .map(|(kernel, (calls, times))| (median(times), calls, kernel));
-        let mut rows: Vec<_> = rows.collect();
-        rows.sort_by(|a, b| b.cmp(a));
-        let total: Duration = rows.iter().map(|row| row.0).sum();
-        let Step {
-            start,
-            count,
-            sequences,
-        } = step;
-        eprintln!("\n{sequences} x {count} tokens from position {start}: {total:.2?} in kernels");
-        eprintln!("calls   mean µs   share     GB/s   GFLOP/s  kernel");
-        for (time, calls, kernel) in rows {
-            let (mean, selected) = (time.as_secs_f64() / calls as f64, &plan.kernels[kernel]);
-            let [bytes, flops] =
-                work(&selected.kernel, step).map(|amount| amount as f64 / mean / 1e9);
-            let (micros, share) = (mean * 1e6, 100.0 * time.div_duration_f64(total));
-            let text = tensorkiln::describe(selected);
-            eprintln!("{calls:5}{micros:10.1}{share:7.1}%{bytes:9.1}{flops:10.1}  {text}");
-        }
-        Ok(())
-    }
-}
-
-/// The bytes of weights or of cache that a kernel must read in `step`, and its multiplies and adds.
-fn work(kernel: &Kernel, step: Step) -> [usize; 2] {
-    match &kernel.body {
-        Body::MatMul(product) => product.parts.iter().fold([0, 0], |[bytes, flops], part| {
-            let weights = part.columns * part.lanes * product.depth;
-            let rows = product.rows.length(&step.lengths());
-            [
-                bytes + kernel.arguments[part.weights].dtype.bytes(weights),
-                flops + 2 * rows * weights,
-            ]
-        }),
-        Body::Attention(attention) => {
-            let size = (attention.keys.size + attention.values.size) * step.sequences;
-            let seen = |end: usize| end.min(attention.settings.window.unwrap_or(usize::MAX));
-            let pairs: usize = (step.start + 1..=step.start + step.count).map(seen).sum();
-            let read = (seen(step.start + 1) + step.count - 1) * attention.kv_heads * size;
-            [DType::F16.bytes(read), 2 * pairs * attention.heads * size]
-        }
-        _ => [0, 0],
+        let runs = (0..repeats).map(|_| self.push(step, 0).profile());
+        Ok(Profile::new(
+            plan,
+            step,
+            &runs.collect::<Result<Vec<_>, _>>()?,
+        ))
     }
 }
 
