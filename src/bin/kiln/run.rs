@@ -90,7 +90,8 @@ pub fn run(args: Args) -> Result<()> {
         anyhow::ensure!(tokens <= context, Error::TooLong { tokens, context });
     }
     let tokenizer = || early.map_or_else(|| text::tokenizer(&source), Ok);
-    let engine = text::engine(&args.device, &source, &Limits::new(context, 1), tokenizer)?;
+    let load = || args.device.load(&source, &Limits::new(context, 1));
+    let engine = text::engine(context, load, tokenizer)?;
     if !args.raw && engine.tokenizer().config().template.is_none() {
         tracing::warn!("this model has no chat template, so it continues the text as --raw does");
     }

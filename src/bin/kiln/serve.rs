@@ -156,7 +156,13 @@ impl Args {
         if let Some(Limits { sequences, .. }) = source.limits() {
             tracing::info!("this file was compiled for {sequences} sequences at once");
         }
-        let engine = text::engine(&self.device, &source, &limits, || text::tokenizer(&source))?;
+        let load = || {
+            let executable = self.device.load(&source, &limits)?;
+            // Otherwise every reply would pause whenever a step is the first of its size.
+            executable.prepare()?;
+            Ok(executable)
+        };
+        let engine = text::engine(context, load, || text::tokenizer(&source))?;
         Ok(Served::Text(Box::new(engine)))
     }
 }

@@ -1,11 +1,8 @@
 //! What the commands that handle text share.
 
 use anyhow::{Context, Result, anyhow};
-use tensorkiln::Source;
 use tensorkiln::engine::{Batch, Engine, Tokenizer};
-use tensorkiln::ir::language::Limits;
-
-use crate::arguments::DeviceArgs;
+use tensorkiln::{Executable, Source};
 
 /// The tokenizer of `source`.
 pub fn tokenizer(source: &Source) -> Result<Tokenizer> {
@@ -14,16 +11,15 @@ pub fn tokenizer(source: &Source) -> Result<Tokenizer> {
     Ok(Tokenizer::new(text)?)
 }
 
-/// Loads a model while another thread runs `tokenizer`, and starts an engine on the two.
+/// Runs `load` while another thread runs `tokenizer`, and starts an engine on the two.
 pub fn engine(
-    device: &DeviceArgs,
-    source: &Source,
-    limits: &Limits,
+    context: usize,
+    load: impl FnOnce() -> Result<Executable>,
     tokenizer: impl FnOnce() -> Result<Tokenizer> + Send,
 ) -> Result<Engine> {
     std::thread::scope(|scope| {
         let building = scope.spawn(tokenizer);
-        let mut model = device.load(source, limits)?.context()?;
+        let mut model = load()?.context()?;
         // Time that would be spent waiting brings the weights into memory.
         if !building.is_finished() {
             let mut batch = Batch::new(&mut model)?;
@@ -33,6 +29,6 @@ pub fn engine(
         let tokenizer = building
             .join()
             .map_err(|_| anyhow!("the tokenizer failed"))??;
-        Ok(Engine::new(model, tokenizer, limits.context)?)
+        Ok(Engine::new(model, tokenizer, context)?)
     })
 }
