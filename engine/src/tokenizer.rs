@@ -35,8 +35,9 @@ impl Tokenizer {
     /// Builds the tables, which is worth a thread of its own while a model loads.
     pub fn new(mut config: TextConfig) -> Result<Self> {
         let (mut json, mut bpe) = (std::mem::take(&mut config.tokenizer), None);
+        let mut parts: Map<_, _> = serde_json::from_str(&json).map_err(broken)?;
+        check_vocabulary(&parts, json.len())?;
         if let Some(merges) = config.merges.take() {
-            let mut parts: Map<_, _> = serde_json::from_str(&json).map_err(broken)?;
             bpe = Some(Bpe::new(
                 merges,
                 parts.entry("model").or_insert(Value::Null),
@@ -179,6 +180,17 @@ impl Tokenizer {
     /// A token's bytes as text, with U+FFFD for part of a character.
     pub fn text(&self, id: u32) -> String {
         String::from_utf8_lossy(&self.bytes(id)).into()
+    }
+}
+
+/// The library makes a table as long as the largest id. No vocabulary has more tokens than its text
+/// has `bytes`.
+fn check_vocabulary(parts: &Map<String, Value>, bytes: usize) -> Result<()> {
+    let vocabulary = parts.get("model").and_then(|m| m["vocab"].as_object());
+    let mut entries = vocabulary.into_iter().flatten();
+    match entries.find(|(_, id)| id.as_u64() > Some(bytes as u64)) {
+        Some((text, id)) => Err(broken(format!("the token {text:?} has the id {id}"))),
+        None => Ok(()),
     }
 }
 
