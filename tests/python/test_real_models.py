@@ -109,7 +109,7 @@ def hidden():
 
 
 def embed(model, *options, texts=TEXTS):
-    return json_lines("embed", model, *options, input="\ufeff" + "\r\n".join(texts))
+    return json_lines("embed", model, *options, input="\ufeff" + "\r\n".join([*texts, " ", ""]))
 
 
 def unit(vector):

@@ -47,7 +47,10 @@ pub fn run(args: Args) -> Result<()> {
     let tokenizer = text::tokenizer(&source)?;
     let mut texts = args.prompts;
     if texts.is_empty() {
-        texts.extend(input::text(args.file.as_deref())?.lines().map(String::from));
+        let text = input::text(args.file.as_deref())?;
+        texts.extend(text.lines().map(String::from));
+        // Editors leave blank lines at the end. Others stay, so that vectors match lines.
+        while texts.pop_if(|line| line.trim().is_empty()).is_some() {}
     }
     let context = args.device.context(&source)?;
     let mut embedder = Embedder::load(&args.device.loader()?, input::model(&source)?, context)?;

@@ -12,7 +12,8 @@ pub fn text(file: Option<&Path>) -> Result<String> {
         Some(file) => std::fs::read_to_string(file).with_context(|| file.display().to_string())?,
         None => std::io::read_to_string(std::io::stdin()).context("stdin")?,
     };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    let text = text.trim_start_matches('\u{feff}');
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The model of a command that builds graphs of its own.
