@@ -248,7 +248,7 @@ fn experts_are_right_and_keep_their_bits() {
             )
         }));
         let choose = |row: usize| {
-            if row % 5 == 0 {
+            if row.is_multiple_of(5) {
                 rng.random_range(-1..7).into()
             } else {
                 2.0

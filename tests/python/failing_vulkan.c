@@ -1,5 +1,6 @@
 /* Stands in for the Vulkan loader at REAL_LOADER. It makes call number FAIL_AT fail, and at exit
- * writes the name of that call and the number of objects that were never destroyed to REPORT.
+ * writes to REPORT the name of that call, the number of objects that were never destroyed, and the
+ * number of command buffers that were recorded.
  * With DISCRETE set, every device claims to be a graphics card. */
 
 #include <dlfcn.h>
@@ -35,7 +36,7 @@ enum { OUT_OF_HOST_MEMORY = -1, OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4 };
 typedef int (*Function)(PARAMETERS);
 typedef void *(*Finder)(void *, const char *);
 
-static atomic_int calls, alive;
+static atomic_int calls, alive, recorded;
 static const char *failed = "none";
 
 static int call(Function real, const char *name, int error, int objects, PARAMETERS) {
@@ -46,6 +47,7 @@ static int call(Function real, const char *name, int error, int objects, PARAMET
         return error;
     }
     alive += objects;
+    recorded += !strcmp(name, "EndCommandBuffer");
     return real(a, b, c, d, e, f);
 }
 
@@ -88,6 +90,6 @@ void *vkGetInstanceProcAddr(void *instance, const char *wanted) {
 
 __attribute__((destructor)) static void report(void) {
     FILE *file = fopen(getenv("REPORT"), "w");
-    fprintf(file, "%s %d", failed, alive);
+    fprintf(file, "%s %d %d", failed, alive, recorded);
     fclose(file);
 }

@@ -206,6 +206,19 @@ def test_the_cache_shares_weights_and_survives_damage(model, cache, monkeypatch)
     assert [entry.name for entry in cache.iterdir()] == ["mine.kiln"]
 
 
+def test_a_process_that_is_killed_while_writing_leaves_nothing_that_is_used(model, cache):
+    command = ["run", model, "-p", "Hello", "--raw", "-n", 4, "--seed", 1, "--device=cpu"]
+
+    def die_after_a_megabyte():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    assert attempt(*command, preexec_fn=die_after_a_megabyte).returncode == -signal.SIGXFSZ
+    assert kiln(*command) == kiln(*command, env=os.environ | {"KILN_CACHE": "off"})
+    kiln("cache", "clear")
+    assert list(cache.iterdir()) == []
+
+
 def test_the_cache_notices_a_changed_model(model, tmp_path, cache):
     gguf = tmp_path / "m.gguf"
     kiln("quantize", model, "f32", "-o", gguf)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles import attempt
+from oracles import attempt, kiln
 
 GRAPH = """
 %x = input name="x" : f32[1, 32]
@@ -80,7 +80,7 @@ def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables, tmp_path):
     refused = set()
     for number in itertools.count(1):
         result = evaluate("vulkan", variables | {"FAIL_AT": str(number)})
-        call, alive = (tmp_path / "report").read_text().split()
+        call, alive, _ = (tmp_path / "report").read_text().split()
         assert alive == "0", f"call {number}, {call}"
         if call == "none":
             break
@@ -88,3 +88,40 @@ def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables, tmp_path):
             refused.add(call)
     assert result.returncode == 0, result.stderr
     assert refused >= {"CreateDevice", "AllocateMemory", "CreateComputePipelines", "QueueSubmit"}
+
+
+@pytest.fixture
+def chain(tmp_path):
+    """Runs four layers, which keep their input, on a GPU with one figure changed."""
+    lines = ['%0 = input name="x" : f32[1024, 256]', '%w = weight name="w" : f32[256, 256]']
+    lines += [f"%{layer + 1} = matmul %{layer} %w" for layer in range(4)]
+    (tmp_path / "graph.txt").write_text("\n".join([*lines, 'output "y" = %4']))
+    x = np.arange(1024 * 256).reshape(1024, 256) % 7
+    np.save(tmp_path / "x.npy", x)
+    np.save(tmp_path / "w.npy", np.eye(256))
+    arguments = ["eval", "graph.txt", "--input=x=x.npy", "--weight=w=w.npy", "-o", "."]
+
+    def run(figure, variables):
+        cpu = kiln("devices", "--toml", "--device=cpu").replace("gpus = []", "")
+        (tmp_path / "gpu.toml").write_text(f"{cpu}\n[[gpus]]\n{figure}")
+        options = dict(cwd=tmp_path, env=os.environ | variables)
+        result = attempt(*arguments, "--device=vulkan", "--target=gpu.toml", **options)
+        assert result.returncode == 0, result.stderr
+        np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), x)
+        return result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("figure", ["max_buffer = 65536", "memory = 65536"])
+def test_what_a_gpu_cannot_hold_runs_on_the_cpu_with_one_line(chain, figure):
+    [line] = chain(figure, {}).splitlines()
+    assert "vulkan:0" in line and "cpu" in line.lower()
+
+
+def test_a_slow_gpu_gets_more_and_shorter_submissions(chain, variables, tmp_path):
+    def submissions(gigaflops):
+        chain(f"gigaflops = {gigaflops}", variables | {"FAIL_AT": "0"})
+        return int((tmp_path / "report").read_text().split()[2])
+
+    assert submissions(1) > submissions(10_000)
