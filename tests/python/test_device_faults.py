@@ -113,10 +113,13 @@ def chain(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("figure", ["max_buffer = 65536", "memory = 65536"])
-def test_what_a_gpu_cannot_hold_runs_on_the_cpu_with_one_line(chain, figure):
+@pytest.mark.parametrize(
+    ("figure", "reason"),
+    [("max_buffer = 65536", "the largest has 64 KiB"), ("memory = 65536", "MiB needed")],
+)
+def test_what_a_gpu_cannot_hold_runs_on_the_cpu_with_one_line(chain, figure, reason):
     [line] = chain(figure, {}).splitlines()
-    assert "vulkan:0" in line and "cpu" in line.lower()
+    assert "vulkan:0" in line and reason in line
 
 
 def test_a_slow_gpu_gets_more_and_shorter_submissions(chain, variables, tmp_path):

@@ -74,10 +74,14 @@ def test_quantized_file_is_as_close_to_exact_as_in_llama_cpp(smol, quantized, de
     assert divergence(logits(file, tokens, device), expected) <= limit
 
 
-def test_our_quantization_loses_no_more_than_that_of_llama_cpp(smol, floats, quantized, folder):
-    tokens, expected = smol
-    theirs = peer_quantize(floats, "q4_0", folder / "theirs.gguf")
-    ours, theirs = (divergence(peer(file, tokens), expected) for file in (quantized[0], theirs))
+def test_our_quantization_loses_no_more_than_that_of_llama_cpp(floats, quantized, folder):
+    """On one passage, either can be ahead by chance."""
+    files = [quantized[0], peer_quantize(floats, "q4_0", folder / "theirs.gguf")]
+    losses = []
+    for tokens in np.reshape(AutoTokenizer.from_pretrained(SMOL).encode(PROSE)[:1536], (6, -1)):
+        expected = logits(floats, tokens)
+        losses.append([divergence(logits(file, tokens), expected) for file in files])
+    ours, theirs = np.mean(losses, axis=0)
     assert ours <= theirs
 
 
