@@ -107,7 +107,6 @@ pub struct Gpu {
     /// The cost of a dispatch with its barrier.
     pub barrier_nanoseconds: u64,
     /// Regular expressions. A kernel goes to a later device if one is found in a weight's name.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub without: Vec<String>,
     /// Measured choices, by a description of the kernel. They override the rules.
     pub tuned: BTreeMap<String, (Tier, Tile)>,
