@@ -22,10 +22,11 @@ void put_quad(uint slot, uint quad, vec4 values) {
     vec4 sizes = abs(values);
     float scale = within(8, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) * (1.0 / 127.0);
     // Adding this leaves a float's nearest integer in its low bits, sooner than a conversion does.
+    // It is taken off as an integer, since drivers reorder sums of floats even where they are `precise`.
     const float rounder = 12582912.0;
-    precise vec4 raised = fma(values, vec4(1.0 / max(scale, 1e-36)), vec4(rounder)), rounded = raised - rounder;
-    uvec4 bytes = floatBitsToUint(raised) & 0xff;
-    float own = within(4, false, rounded.x + rounded.y + rounded.z + rounded.w), other = swap(own, 4);
+    ivec4 rounded = floatBitsToInt(fma(values, vec4(1.0 / max(scale, 1e-36)), vec4(rounder))) - floatBitsToInt(rounder);
+    uvec4 bytes = uvec4(rounded) & 0xff;
+    float own = within(4, false, float(rounded.x + rounded.y + rounded.z + rounded.w)), other = swap(own, 4);
     if (quad >= 32 * TILES) return;
     put_word(8 * tile + quad / 4 % 2 * 4 + strip, quad % 4, bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24);
     if (quad % 8 == 0) put_summary(4 * tile + strip, scale * vec4(1, own, other, own + other));
