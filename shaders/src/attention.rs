@@ -214,7 +214,7 @@ pub(crate) fn build<'j>(
         shaders: vec![
             shader
                 .define("SLICES", slices)
-                .chain(!tile.staged && a.tokens.bound(job.bucket) <= crate::matmul::FEW_ROWS),
+                .chain(!tile.staged && a.tokens.bound(job.bucket) == 1),
         ],
         workspace_bytes: 4 * counters * tile.split * tile.rows * (value_size + 2),
         counters,

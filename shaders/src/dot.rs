@@ -12,6 +12,8 @@ const TILED_ROWS: usize = 8;
 const RESIDENT_THREADS: usize = 1024;
 /// The registers that a streaming thread has for weights on their way.
 const LOADING_WORDS: usize = 32;
+/// With more weights than this, or with several rows, a chained matmul is slower than its barrier.
+const CHAINED_BYTES: usize = 128 << 20;
 
 fn usable(product: &Product<'_>, tier: Tier) -> Result<(), Refusal> {
     let gpu = product.job.gpu;
@@ -187,7 +189,7 @@ pub(crate) fn build<'j>(
             tile.rows * vectors,
         )
         .shared("float", "scales", tile.rows)
-        .chain(product.streams())
+        .chain(product.sharing() == 1 && product.bytes() < CHAINED_BYTES)
         .exchange(reduces);
     Ok(Built {
         shaders: vec![shader],

@@ -7,7 +7,7 @@ use crate::shader::Shader;
 use crate::{Built, Job, Tiles, dot, hooks, matrix, require};
 
 /// Up to this many rows, dot products keep up with the memory, and matrices would be mostly empty.
-pub(crate) const FEW_ROWS: usize = 4;
+const FEW_ROWS: usize = 4;
 
 /// A matmul that is being fitted.
 pub(crate) struct Product<'j> {
@@ -57,14 +57,8 @@ pub(crate) fn build<'j>(
         );
     }
     let weights = 8 * product.bands.iter().map(|bands| bands.count).sum::<usize>() * matmul.depth;
-    let bytes_read = product.matrices()
-        * product
-            .bands
-            .iter()
-            .map(|bands| bands.bytes())
-            .sum::<usize>();
     Ok(Built {
-        bytes_read,
+        bytes_read: product.bytes(),
         operations: 2 * product.rows * weights,
         ..built
     })
@@ -87,6 +81,11 @@ impl<'j> Product<'j> {
         self.matmul
             .experts
             .map_or(1, |experts| experts.count.min(self.rows))
+    }
+
+    /// The most bytes of weights that it reads.
+    pub(crate) fn bytes(&self) -> usize {
+        self.matrices() * self.bands.iter().map(|bands| bands.bytes()).sum::<usize>()
     }
 
     /// The rows that share a matrix, on average.

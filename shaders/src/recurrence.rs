@@ -4,7 +4,6 @@
 use itertools::iproduct;
 use tensorkiln_ir::{Recurrence, Refusal, Rule, Tile};
 
-use crate::matmul::FEW_ROWS;
 use crate::shader::Shader;
 use crate::{Built, Job, require};
 
@@ -91,7 +90,7 @@ pub(crate) fn build<'j>(job: Job<'j>, r: &Recurrence, tile: Tile) -> Result<Buil
     }
     let elements = r.heads * r.key_size * r.value_size;
     Ok(Built {
-        shaders: vec![shader.chain(tokens <= FEW_ROWS)],
+        shaders: vec![shader.chain(tokens == 1)],
         bytes_read: 8 * owners * elements,
         operations: 8 * tokens * elements,
         ..Built::default()

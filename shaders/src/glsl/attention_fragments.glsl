@@ -209,11 +209,13 @@ void main() {
         uint row = own_row(next);
         float total = within(4, false, weight[next]);
 #if STAGED
-        float inverse = 1.0 / divisor(row, top[next], total);
-        uvec2 result = advance(arguments[6], 4 * (row_index(row) * VALUE_SIZE + LANE % 4 * 2));
-        [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) {
-            vec2 pair = vec2(sums[next / 2][piece][next % 2 * 2], sums[next / 2][piece][next % 2 * 2 + 1]);
-            if (exists(row)) OutWords2(result).at[4 * piece] = floatBitsToUint(pair * inverse);
+        if (exists(row)) {
+            float inverse = 1.0 / divisor(row, top[next], total);
+            uvec2 result = advance(arguments[6], 4 * (row_index(row) * VALUE_SIZE + LANE % 4 * 2));
+            [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) {
+                vec2 pair = vec2(sums[next / 2][piece][next % 2 * 2], sums[next / 2][piece][next % 2 * 2 + 1]);
+                OutWords2(result).at[4 * piece] = floatBitsToUint(pair * inverse);
+            }
         }
 #else
         if (row < GROUP_ROWS) {

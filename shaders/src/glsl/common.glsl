@@ -51,7 +51,7 @@ VIEW(OutWords2, uvec2, 8, OUT);
 VIEW(OutWords4, uvec4, 16, OUT);
 VIEW(Lengths, uint, 4, restrict readonly);
 
-// For what is asked for long before its use. Drivers move a `readonly` load down past barriers.
+// For what is asked for long before its use. Drivers are quick to put off a `readonly` load.
 VIEW(Early, uint, 4, restrict);
 VIEW(Early2, uvec2, 8, restrict);
 VIEW(Early4, uvec4, 16, restrict);

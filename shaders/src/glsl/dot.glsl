@@ -94,16 +94,15 @@ const uint LOADS = ceiling(SPAN, UNROLL), BATCHES = ceiling(ITEMS, CREWS) * LOAD
 void load_tiles(const uint part, uint batch) {
     uint round = batch / LOADS, done = batch % LOADS * UNROLL, item = item_in(round);
     uint first = item % SPLIT * SPAN + done, lane = THREAD % 32;
+    const bool regular = TILES % SPLIT == 0 && (UNROLL % 2 + SPAN % 2 == 0 || BLOCK(part) == 32);
     if (!busy(round)) return;
     [[unroll]] for (uint band = 0; band < REUSE; band++) {
         uint own = first_band + item / SPLIT * REUSE + band;
         Cursor cursor = cursor_at(part, own, first, lane);
         [[unroll]] for (uint step = 0; step < UNROLL; step++) {
-            if (!in_span(done, step)) {
-            } else if (TILES % SPLIT == 0 && (UNROLL % 2 + SPAN % 2 == 0 || BLOCK(part) == 32)) {
-                strips[step][band] = load_strip(part, cursor, 0, step);
-            } else {
-                strips[step][band] = strip_at(part, own, min(first + step, TILES - 1), lane);
+            if (in_span(done, step)) {
+                if (regular) strips[step][band] = load_strip(part, cursor, 0, step);
+                else strips[step][band] = strip_at(part, own, min(first + step, TILES - 1), lane);
             }
         }
     }

@@ -70,8 +70,8 @@ void fetch_chunk(uint done, const uint step) {
     }
 }
 
-// Shares the chunk that starts at `step`. All loads start together, just before a barrier that
-// keeps them there, since a wait for one is often a wait for all.
+// Shares the chunk that starts at `step`. All loads start together, since a wait for one is often
+// a wait for all.
 void share_chunk(const uint part, uint done, const uint step) {
     side ^= 1;
     [[unroll]] for (uint next = 0; next < CARRIED; next++) {
