@@ -9,8 +9,10 @@
 //! | `buffer` | memory, and copies to and from it |
 //! | `resident` | what contexts share: weights and pipelines |
 //! | `session`, `recording` | a context's memory, and its command buffers |
+//! | `chain` | which barriers can be left out |
 
 mod buffer;
+mod chain;
 mod device;
 mod host;
 mod instance;

@@ -9,6 +9,7 @@ use tensorkiln_ir::{Buffer, Device, Extent, Home, Program, Schedule, Step};
 
 use super::Session;
 use super::buffer::Spot;
+use super::chain::Chain;
 use super::device::{Owned, Timeline};
 use super::resident::{Constants, launches};
 use super::session::aligned;
@@ -177,19 +178,6 @@ struct Recorder<'r> {
     chain: Chain,
 }
 
-/// What decides whether a barrier of the plan has to be one on the device.
-#[derive(Default)]
-struct Chain {
-    /// The workgroups of all chained dispatches so far.
-    started: u32,
-    /// Those of them that the next has to wait for.
-    turn: u32,
-    /// Whether a dispatch since the last barrier does not count its workgroups.
-    uncounted: bool,
-    /// Whether a barrier has been left out, which a dispatch that does not wait would need.
-    owed: bool,
-}
-
 impl Recorder<'_> {
     fn device(&self) -> &super::device::Device {
         &self.recording.pool.device
@@ -197,16 +185,15 @@ impl Recorder<'_> {
 
     /// Makes what follows wait for all before it.
     fn order(&mut self, copies: bool) {
-        (self.chain.turn, self.chain.owed) = (self.chain.started, true);
-        if copies || self.chain.uncounted || self.recording.timed.is_some() || self.session.stalled
-        {
+        self.chain.order();
+        if copies || self.recording.timed.is_some() || self.session.stalled {
             self.barrier(copies);
         }
     }
 
     fn barrier(&mut self, copies: bool) {
         self.device().barrier(self.commands, copies);
-        (self.chain.turn, self.chain.uncounted, self.chain.owed) = (0, false, false);
+        self.chain.passed_barrier();
     }
 
     /// Records steps that do not depend on each other.
@@ -267,16 +254,11 @@ impl Recorder<'_> {
             if index > 0 {
                 self.order(false);
             }
-            if self.chain.owed && !launch.chained {
+            if self.chain.needs_barrier(launch.chained) {
                 self.barrier(false);
             }
             let [x, y, z] = launch.groups;
-            constants.turn = self.chain.turn;
-            if launch.chained {
-                self.chain.started += x * y * z;
-            } else {
-                self.chain.uncounted = true;
-            }
+            constants.turn = self.chain.dispatch(launch.chained, x * y * z);
             let bytes = &bytemuck::bytes_of(&constants)[..Constants::bytes(launch.chained)];
             // SAFETY: `commands` is being recorded, and the pipeline has this layout.
             unsafe {
