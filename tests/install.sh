@@ -23,6 +23,8 @@ expect() {
 
 # install_kiln PREFIX SOURCE...
 install_kiln() {
+    # In a shared target folder, `cargo install` would take an older commit's crates for fresh.
+    rm -rf "$CARGO_TARGET_DIR"/release/.fingerprint/tensorkiln*
     cargo install --quiet --config "$config" --root "$1" "${@:2}"
     printf '%s\n' '%x = input name="x" : f32[4]' '%y = softmax %x' 'output "y" = %y' >graph.txt
     "$1/bin/kiln" compile graph.txt -o "$1/softmax.kiln" --target h100 --target x86-64
