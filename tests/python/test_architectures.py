@@ -339,8 +339,12 @@ def test_served_sequences_keep_their_own_recurrent_states(model_type, tmp_path):
         # A state can go on from its last token, but not from an earlier one.
         assert complete([*first, 7])[1] == len(first) - 1
         assert complete([*shared, 7])[1] == 0
+        # Replies are so quick that they do not always overlap enough to run out of pages.
         with ThreadPoolExecutor(6) as pool:
-            list(pool.map(complete, [shared[:length] for length in range(50, 62, 2)]))
+            for _ in range(50):
+                list(pool.map(complete, [shared[:length] for length in range(50, 62, 2)]))
+                if model_type == "mamba2" or server.metric("preemptions_total"):
+                    break
         assert model_type == "mamba2" or server.metric("preemptions_total") > 0
 
 
