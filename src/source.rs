@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use crate::ir::language::{Limits, SYMBOLS, TextConfig};
-use crate::ir::{Bucket, Graph, Weights};
+use crate::ir::{Bucket, CacheTypes, Graph, Weights};
 use crate::models::Model;
 use crate::runtime::artifact::MAGIC;
 use crate::{Artifact, Error, Result, compile};
@@ -89,6 +89,15 @@ impl Source {
             _ => return Err(Error::file(&self.name, "it has weights of its own")),
         };
         Ok(())
+    }
+
+    /// Has a model keep keys and values in these types, in place of `f16`.
+    pub fn set_kv_cache(&mut self, types: CacheTypes) -> Result<()> {
+        let Kind::Model(model) = &mut self.kind else {
+            let reason = "the type of its KV cache is fixed; use the original model for another";
+            return Err(Error::file(&self.name, reason));
+        };
+        Ok(model.set_kv_cache(types)?)
     }
 
     /// Its path or name, as it was given.

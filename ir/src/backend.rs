@@ -77,7 +77,7 @@ pub struct Config {
 pub struct Refusal(pub String);
 
 /// Which operand of attention a cache is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CacheRole {
     /// The keys.
     Keys,

@@ -4,8 +4,8 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use crate::{
-    Attention, Builder, DType, Derived, Function, Graph, GraphError, Node, Op, Pairing, Reducer,
-    Tensor,
+    Attention, AttentionOperands, Builder, CacheType, DType, Derived, Function, Graph, GraphError,
+    Node, Op, Pairing, Reducer, Tensor,
 };
 
 /// Rewrites `graph` in primitives, leaving the nodes for which `keep` holds.
@@ -52,10 +52,10 @@ fn definition<'g>(op: &Op, operands: &[Tensor<'g>]) -> Option<Tensor<'g>> {
         Op::Gelu => gelu(x),
         Op::GeluTanh => x * (x * (x * x * 0.044715 + 1.0) * (2.0 * FRAC_2_PI.sqrt())).sigmoid(),
         Op::Rope { pairing } => rope(pairing, x, operands[1], operands[2]),
-        Op::Attention(settings) => {
-            let (usual, sinks) = operands.split_first_chunk()?;
-            attention(settings, *usual, sinks.first().copied())
-        }
+        Op::Attention(settings) => attention(
+            settings,
+            AttentionOperands::new(operands, |x| x.ty().dtype)?,
+        ),
         Op::Derived(ref derived) => derived.define(operands).ok()?,
         _ => return None,
     })
@@ -150,16 +150,17 @@ fn rope<'g>(pairing: Pairing, x: Tensor<'g>, cos: Tensor<'g>, sin: Tensor<'g>) -
     }
 }
 
-fn attention<'g>(
-    settings: Attention,
-    operands: [Tensor<'g>; 6],
-    sinks: Option<Tensor<'g>>,
-) -> Tensor<'g> {
-    let [queries, keys, values, table, sequences, last] = operands;
+fn attention<'g>(settings: Attention, operands: AttentionOperands<Tensor<'g>>) -> Tensor<'g> {
+    let [queries, keys, _, table, sequences, last] = operands.usual;
     let (heads, kv_heads) = (queries.dim(1).bound, keys.dim(2).bound);
     let context = table.width().bound * keys.dim(1).bound;
     let pages = table.gather(sequences);
-    let [keys, values] = [keys, values].map(|cache| {
+    let [keys, values] = operands.caches().map(|(mut cache, scales)| {
+        if let Some(scales) = scales
+            && let Some(ty) = CacheType::of(&cache.ty(), Some(&scales.ty()))
+        {
+            cache = ty.dequantize(cache, scales);
+        }
         let by_position = [context, kv_heads, cache.width().bound];
         cache
             .gather(pages)
@@ -186,7 +187,7 @@ fn attention<'g>(
         scores = scores + slopes.reshape([kv_heads, heads / kv_heads, 1]) * age.cast(DType::F32);
     }
     let scores = visible.select(scores, scores.scalar(f64::NEG_INFINITY));
-    let weights = match sinks {
+    let weights = match operands.sinks {
         None => scores.softmax(),
         Some(sinks) => {
             let mut shape = scores.shape();

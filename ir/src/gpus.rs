@@ -16,6 +16,7 @@ pub(crate) fn h100() -> Gpu {
         f16: true,
         coopmat: vec![[16, 16, 16], [16, 8, 16], [16, 8, 8]],
         fragments: true,
+        bf16: true,
         in_order: true,
         units: 132,
         bandwidth: 3_050,
@@ -30,6 +31,7 @@ pub(crate) fn geforce() -> Gpu {
     Gpu {
         name: "NVIDIA GeForce (untested)".into(),
         memory: 10 << 30,
+        bf16: false,
         in_order: false,
         units: 28,
         bandwidth: 360,

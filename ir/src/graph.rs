@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Index;
 
 use crate::infer::infer;
-use crate::{Op, Recurrence, Symbol, Type};
+use crate::{AttentionOperands, Op, Recurrence, Symbol, Type};
 
 /// The result of a node, named by the node's position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -130,6 +130,12 @@ impl Graph {
         };
         let types = Vec::from_iter(node.operands.iter().map(|&operand| &self[operand].ty));
         Recurrence::new(rule, &types).ok()
+    }
+
+    /// The operands of `node`, if it is attention.
+    pub fn attention(&self, node: &Node) -> Option<AttentionOperands<Value>> {
+        let operands = matches!(node.op, Op::Attention(_)).then_some(&node.operands)?;
+        AttentionOperands::new(operands, |operand| self[operand].ty.dtype)
     }
 
     /// The type of `op` on `operands`, or a reason that spells out their types.

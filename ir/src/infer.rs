@@ -1,6 +1,6 @@
 //! The typing rule of each op.
 
-use crate::{Builder, DType, Dim, Function, Op, Recurrence, Type};
+use crate::{AttentionOperands, Builder, CacheType, DType, Dim, Function, Op, Recurrence, Type};
 
 /// The most axes that a tensor may have.
 const MAX_RANK: usize = 8;
@@ -80,21 +80,14 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], declared: Option<&Type>) -> Res
             with_last_axis(x, DType::I32, None)?
         }
         (Op::Rope { .. }, [x, cos, sin]) => rope(x, cos, sin)?,
-        (
-            Op::Attention(settings),
-            &[
-                queries,
-                keys,
-                values,
-                table,
-                sequences,
-                last,
-                ref sinks @ ..,
-            ],
-        ) if sinks.len() <= 1 => {
+        (Op::Attention(settings), _)
+            if let Some(operands) = AttentionOperands::new(operands, |ty| ty.dtype) =>
+        {
             require!(settings.window != Some(0), "needs a window of at least 1");
-            let ty = attention(queries, [keys, values], table, [sequences, last])?;
-            for sinks in sinks {
+            let [queries, _, _, table, sequences, last] = operands.usual;
+            let [keys, values] = operands.caches().map(dequantized);
+            let ty = attention(queries, [&keys?, &values?], table, [sequences, last])?;
+            if let Some(sinks) = operands.sinks {
                 require!(
                     float(sinks)?.shape == ty.shape[1..2],
                     "needs a sink for each head"
@@ -339,6 +332,18 @@ fn rope(x: &Type, cos: &Type, sin: &Type) -> Result<Type, String> {
         "has more angles than pairs in a head"
     );
     float(x)
+}
+
+fn dequantized((cache, scales): (&Type, Option<&Type>)) -> Result<Type, String> {
+    let Some(scales) = scales else {
+        return Ok(cache.clone());
+    };
+    require!(
+        CacheType::of(cache, Some(scales)).is_some(),
+        "needs an f16 scale for each 4 or 8 words of an i32 cache"
+    );
+    let size = last_axis(scales)?.bound * CacheType::BLOCK;
+    with_last_axis(scales, DType::F32, Some(size.into()))
 }
 
 fn attention(

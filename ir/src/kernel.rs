@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attention, Bucket, Coding, DType, ExprId, Exprs, Recurrence, Reducer};
+use crate::{
+    Attention, Bucket, CacheType, CacheTypes, Coding, DType, ExprId, Exprs, Recurrence, Reducer,
+};
 
 /// A position in a kernel's arguments.
 pub type Slot = usize;
@@ -162,19 +164,23 @@ pub struct Lookup {
     pub layout: Layout,
 }
 
-/// The keys or the values of an [`AttentionKernel`], in `f16`.
+/// The keys or the values of an [`AttentionKernel`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Cache {
     /// The elements of one head.
     pub size: usize,
-    /// The distance in elements between pages, positions in a page, heads, and a head's elements.
+    /// How they are stored.
+    pub ty: CacheType,
+    /// The argument that has their scales, if they are quantized.
+    pub scales: Option<Slot>,
+    /// The distance between pages, positions in a page, heads, and a head's elements or words.
     /// The backend chooses their order, in [`Backend::cache_order`](crate::Backend::cache_order).
     pub strides: [usize; 4],
 }
 
 /// [`Op::Attention`](crate::Op::Attention). Its arguments are that op's six operands, then the
-/// `f32` result. Sequences, positions and pages are clamped. Positions that a token does not see
-/// may hold anything, NaN included.
+/// `f32` result, then its other operands. Sequences, positions and pages are clamped. Positions that
+/// a token does not see may hold anything, NaN included.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AttentionKernel {
     /// How many tokens.
@@ -197,8 +203,21 @@ pub struct AttentionKernel {
     pub values: Cache,
     /// The scale, the window and the cap.
     pub settings: Attention,
-    /// Whether the result is followed by one more argument: an `f32` sink for each head.
+    /// Whether the result is followed by an `f32` sink for each head.
     pub sinks: bool,
+}
+
+impl AttentionKernel {
+    /// The types of its caches.
+    pub fn types(&self) -> CacheTypes {
+        CacheTypes([self.keys.ty, self.values.ty])
+    }
+
+    /// What the caches hold for one position.
+    pub fn position_bytes(&self) -> usize {
+        let bytes = |cache: Cache| cache.ty.bytes(cache.size);
+        self.kv_heads * (bytes(self.keys) + bytes(self.values))
+    }
 }
 
 /// A kernel's anchor, with what is fused around it.

@@ -7,6 +7,7 @@
 //! | `op`, `infer`, `expand` | the ops, their typing rules, and composite ops as primitives |
 //! | `derived`, `image` | ops that are nothing but their definitions, such as pooling and top-k |
 //! | `recurrence` | the scans of Mamba, RWKV and linear attention, as one op |
+//! | `cache` | the types of a KV cache, and how a quantized one is written and read |
 //! | `graph`, `builder`, `text` | the graph and its verifier, building one, its text form |
 //! | `interpret` | the f64 interpreter that every backend is tested against |
 //! | `expr`, `kernel` | what one dispatch computes |
@@ -18,6 +19,7 @@
 
 mod backend;
 mod builder;
+mod cache;
 mod derived;
 mod expand;
 mod expr;
@@ -40,6 +42,7 @@ mod types;
 
 pub use backend::{Backend, CacheRole, Config, Refusal, Tier, Tile};
 pub use builder::{Builder, Tensor};
+pub use cache::{AttentionOperands, CacheType, CacheTypes};
 pub use derived::{Activation, Derived};
 pub use expand::expand;
 pub use expr::{COLUMN, Expr, ExprId, Exprs, ROW};

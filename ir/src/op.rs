@@ -253,8 +253,9 @@ pub enum Op {
     Rope { pairing: Pairing },
     /// `(queries [tokens, heads, size], keys [pages, page, kv_heads, size], values, table
     /// [sequences, n], sequences [tokens], last [tokens])`. A token attends to positions `0..=last`
-    /// of its sequence, whose row in the table lists its pages. A last operand `sinks [heads]` is a
-    /// score that joins each head's softmax, with no value.
+    /// of its sequence, whose row in the table lists its pages. A next operand `sinks [heads]` is a
+    /// score that joins each head's softmax, with no value. Keys or values in `i32` are the words of
+    /// a quantized [`CacheType`](crate::CacheType), and their scales are the last operands.
     Attention(Attention),
     /// `(state [slots, heads, key size, value size], slots [tokens], positions [tokens], values
     /// [tokens, heads, value size], ..)`: each token in turn changes its slot as the rule says, and

@@ -95,6 +95,8 @@ pub struct Gpu {
     /// Whether a 16x8x16 cooperative matrix is spread over a subgroup as in NVIDIA's `mma`
     /// instruction. Vulkan leaves this open; where it is known, operands skip shared memory.
     pub fragments: bool,
+    /// Whether such matrices also multiply `bf16`.
+    pub bf16: bool,
     /// Whether all workgroups of a dispatch start before any of the next. Vulkan does not promise
     /// it; where it is known, short dispatches wait for each other with no barrier between them.
     pub in_order: bool,
@@ -127,6 +129,7 @@ impl Default for Gpu {
             f16: false,
             coopmat: Vec::new(),
             fragments: false,
+            bf16: false,
             in_order: false,
             units: 16,
             bandwidth: 40,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tensorkiln_ir::language::{BEST, LOGITS, Limits, TextConfig};
-use tensorkiln_ir::{DType, Graph, Type, Weights};
+use tensorkiln_ir::{CacheTypes, DType, Graph, Type, Weights};
 
 use crate::architectures::{Architecture, Body, Layers, whisper};
 use crate::blocks::{Scope, Step, rope};
@@ -27,6 +27,7 @@ pub struct Model {
     pub(crate) config: Option<Config>,
     architecture: String,
     context: usize,
+    cache: CacheTypes,
 }
 
 impl Model {
@@ -51,12 +52,28 @@ impl Model {
             gguf,
             config,
             architecture,
+            cache: CacheTypes::default(),
         })
     }
 
     /// Its architecture, by GGUF's name for it.
     pub fn architecture(&self) -> &str {
         &self.architecture
+    }
+
+    /// Has its graphs keep keys and values in these types, in place of `f16`.
+    pub fn set_kv_cache(&mut self, types: CacheTypes) -> Result<()> {
+        match self.body()? {
+            Body::Decoder(_) | Body::Encoder(_) => self.cache = types,
+            _ => return Err(self.cannot("change the type of its KV cache")),
+        }
+        Ok(())
+    }
+
+    fn step<'g>(&self, w: &Scope<'_, 'g>, limits: &Limits, whole: bool) -> Step<'g> {
+        let mut step = Step::new(w.builder, limits, whole);
+        step.cache.types = self.cache;
+        step
     }
 
     pub(crate) fn body(&self) -> Result<Body> {
@@ -98,7 +115,7 @@ impl Model {
     fn language_graph(&self, layers: Layers, limits: &Limits) -> Result<Graph> {
         let needed = |name: &str| !rope::FACTORS.contains(&name);
         Scope::graph(&self.gguf, needed, |w| {
-            let hidden = layers(w, &Step::new(w.builder, limits, false))?;
+            let hidden = layers(w, &self.step(w, limits, false))?;
             let tied = w.setting("tied")?.unwrap_or(!w.has("output"));
             let head = if tied { "token_embd" } else { "output" };
             let mut logits = w.biased("output", hidden.matmul(w.get(head)));
@@ -124,7 +141,7 @@ impl Model {
         let head = |name: &str| name.starts_with("output.") || name.starts_with("cls");
         let needed = |name: &str| !rope::FACTORS.contains(&name) && !head(name);
         Scope::graph(&self.gguf, needed, |w| {
-            let mut step = Step::new(w.builder, limits, true);
+            let mut step = self.step(w, limits, true);
             if !w.setting("attention.causal")?.unwrap_or(causal) {
                 step.cache.view[2] = w.builder.input(embedding::LAST, step.positions.ty());
             }

@@ -1,14 +1,14 @@
 //! Writes a kernel for each root. What does not fit into it becomes a root too.
 
 use tensorkiln_ir::{
-    Argument, Attention, AttentionKernel, Body, COLUMN, Cache, CacheRole, DType, Dim, Experts,
-    Expr, ExprId, Exprs, Function, Graph, Kernel, Lookup, MatMul, Matrix, Nest, Number, Op, Part,
-    Prologue, ROW, Recipe, Rows, Type, Value,
+    Argument, Attention, AttentionKernel, Body, COLUMN, Cache, CacheRole, CacheType, DType, Dim,
+    Experts, Expr, ExprId, Exprs, Function, Graph, Kernel, Lookup, MatMul, Matrix, Nest, Number,
+    Op, Part, Prologue, ROW, Recipe, Rows, Type, Value,
 };
 
 use crate::element::{Obstacle, Strides, Writer, operand, unflatten, walked};
 use crate::roots::{Roots, is_lookup};
-use crate::shape::{count, extent, outermost, viewed};
+use crate::shape::{cache_types, caches, count, extent, outermost, viewed};
 use crate::task::{Operand, Task};
 
 /// The most dot products for one column of a matmul, and the most stores.
@@ -22,20 +22,12 @@ pub(crate) fn cache_strides(
     graph: &Graph,
     order: impl Fn(Value, CacheRole) -> [usize; 4],
 ) -> Strides {
-    let attentions = graph
-        .nodes
-        .iter()
-        .filter(|node| matches!(node.op, Op::Attention(_)));
-    let caches = attentions.flat_map(|node| {
-        [
-            (node.operands[1], CacheRole::Keys),
-            (node.operands[2], CacheRole::Values),
-        ]
-    });
-    let strides = |(cache, role)| {
+    let caches = graph.nodes.iter().flat_map(|node| caches(graph, node));
+    let strides = |(cache, role): (Value, Option<CacheRole>)| {
         let state = graph.state_of(cache)?;
         let (mut strides, mut stride) = ([0; 4], 1);
-        for axis in order(state, role).into_iter().rev() {
+        let order = role.map_or(CacheType::SCALE_ORDER, |role| order(state, role));
+        for axis in order.into_iter().rev() {
             strides[axis] = stride;
             stride *= graph[state].ty.shape[axis].bound;
         }
@@ -308,9 +300,19 @@ impl<'f> Fusion<'f> {
         let (graph, operands) = (self.graph, &self.graph[self.root].operands);
         let [queries, keys, _, table] =
             std::array::from_fn(|index| &graph[operands[index]].ty.shape);
-        let cache = |cache: Value| Cache {
-            size: graph[cache].ty.shape[3].bound,
-            strides: self.strides[&graph.state_of(cache).unwrap_or(cache)],
+        let node = &graph[self.root];
+        let (named, types) = (graph.attention(node).zip(cache_types(graph, node)))
+            .expect("other attention is expanded");
+        let cache = |index: usize| {
+            let (cache, scales) = named.caches()[index];
+            let size = |value: Value| graph[value].ty.shape[3].bound;
+            let position = |scales| operands.iter().rposition(|&operand| operand == scales);
+            Cache {
+                size: scales.map_or(size(cache), |scales| size(scales) * CacheType::BLOCK),
+                ty: types.0[index],
+                scales: scales.and_then(position).map(|position| position + 1),
+                strides: self.strides[&graph.state_of(cache).unwrap_or(cache)],
+            }
         };
         let body = Body::Attention(AttentionKernel {
             tokens: extent(&queries[..1]),
@@ -320,14 +322,14 @@ impl<'f> Fusion<'f> {
             page: keys[1].bound,
             heads: queries[1].bound,
             kv_heads: keys[2].bound,
-            keys: cache(operands[1]),
-            values: cache(operands[2]),
+            keys: cache(0),
+            values: cache(1),
             settings,
-            sinks: operands.len() > 6,
+            sinks: named.sinks.is_some(),
         });
         let operands = operands.iter().map(|&value| operand(graph, value));
         let mut task = self.anchor(body, operands.collect());
-        // The result comes before the sinks.
+        // The result comes before the optional operands.
         task.operands[6..].rotate_right(1);
         task.kernel.arguments[6..].rotate_right(1);
         task

@@ -3,7 +3,7 @@
 //! A stored value is row-major. Only its outermost axis may shrink with its symbol; any other
 //! symbolic axis is padded to the symbol's bound.
 
-use tensorkiln_ir::{Dim, Extent, Graph, Node, Op, Type, Value};
+use tensorkiln_ir::{CacheRole, CacheType, CacheTypes, Dim, Extent, Graph, Node, Op, Type, Value};
 
 /// The position of the outermost axis that is not a fixed 1, or the rank.
 pub(crate) fn outermost(shape: &[Dim]) -> usize {
@@ -52,6 +52,31 @@ pub(crate) fn viewed(graph: &Graph, mut value: Value) -> Value {
         value = graph[value].operands[0];
     }
     value
+}
+
+/// What attention reads as its caches. Scales have no role.
+pub(crate) fn caches(
+    graph: &Graph,
+    node: &Node,
+) -> impl Iterator<Item = (Value, Option<CacheRole>)> + use<> {
+    graph.attention(node).into_iter().flat_map(|operands| {
+        let [_, keys, values, ..] = operands.usual;
+        let scales = operands.scales.into_iter().flatten();
+        [
+            (keys, Some(CacheRole::Keys)),
+            (values, Some(CacheRole::Values)),
+        ]
+        .into_iter()
+        .chain(scales.map(|scales| (scales, None)))
+    })
+}
+
+/// The types of attention's caches, if its kernels read them.
+pub(crate) fn cache_types(graph: &Graph, node: &Node) -> Option<CacheTypes> {
+    let [keys, values] = graph.attention(node)?.caches().map(|(cache, scales)| {
+        CacheType::of(&graph[cache].ty, scales.map(|scales| &graph[scales].ty))
+    });
+    Some(CacheTypes([keys?, values?]))
 }
 
 /// Whether a node's elements are in memory without any kernel's help.

@@ -7,20 +7,15 @@ use tensorkiln_ir::{
 };
 
 use crate::roots::is_lookup;
-use crate::shape::{given, storage, viewed};
+use crate::shape::{cache_types, caches, given, storage, viewed};
 
 pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
-    let attentions = graph
-        .nodes
-        .iter()
-        .filter(|node| matches!(node.op, Op::Attention(_)));
-    let caches = |operand| -> HashSet<&str> {
-        attentions
-            .clone()
-            .filter_map(|node| cache(graph, node.operands[operand]))
-            .collect()
-    };
-    let (keys, values) = (caches(1), caches(2));
+    let mut roles: HashMap<&str, HashSet<_>> = HashMap::new();
+    for (cache, role) in graph.nodes.iter().flat_map(|node| caches(graph, node)) {
+        if let Some(name) = state_name(graph, cache) {
+            roles.entry(name).or_default().insert(role);
+        }
+    }
     let defined = expand(graph, |_, node| !matches!(node.op, Op::Derived(_)))?;
     let expanded = expand(&flatten_weights(defined), |graph, node| match node.op {
         Op::MatMul if node.operands.len() == 3 => {
@@ -28,11 +23,12 @@ pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
             matches!(op, Op::Weight { .. }) && ty.shape[1].bound.is_multiple_of(Experts::UNIT)
         }
         Op::MatMul => is_matrix(&graph[node.operands[1]]),
-        // Keys and values are laid out differently, so no state can be both.
+        // Each role has its own layout, so no state can have two.
         Op::Attention(settings) => {
+            let alone = |name| roles.get(name).is_some_and(|roles| roles.len() == 1);
             settings.alibi.is_none()
-                && cache(graph, node.operands[1]).is_some_and(|name| !values.contains(name))
-                && cache(graph, node.operands[2]).is_some_and(|name| !keys.contains(name))
+                && cache_types(graph, node).is_some()
+                && caches(graph, node).all(|(cache, _)| state_name(graph, cache).is_some_and(alone))
         }
         _ => false,
     })?;
@@ -73,10 +69,9 @@ pub(crate) fn is_matrix(node: &Node) -> bool {
     matches!(node.op, Op::Weight { .. }) && node.ty.shape.len() == 2 && node.ty.dtype != DType::I32
 }
 
-/// The name of the `f16` state that `value` is a version of.
-fn cache(graph: &Graph, value: Value) -> Option<&str> {
-    let state = &graph[graph.state_of(value)?];
-    state.op.name().filter(|_| state.ty.dtype == DType::F16)
+/// The name of the state that `value` is a version of.
+fn state_name(graph: &Graph, value: Value) -> Option<&str> {
+    graph[graph.state_of(value)?].op.name()
 }
 
 fn live(graph: &Graph) -> Vec<bool> {
@@ -109,13 +104,15 @@ fn rebuild(old: &Graph) -> Graph {
     let mut known: HashMap<Node, Value> = HashMap::new();
     let live = live(old);
     for (value, node) in old.iter().filter(|(value, _)| live[value.0]) {
+        let sinks = old.attention(node).and_then(|operands| operands.sinks);
         let mut node = node.clone();
         for (position, operand) in node.operands.iter_mut().enumerate() {
             *operand = renamed[operand.0];
             let copied = match node.op {
                 Op::Scatter => position > 0 && new.state_of(viewed(&new, *operand)).is_some(),
                 Op::Attention(_) => {
-                    matches!(position, 0 | 6) && new[*operand].ty.dtype != DType::F32
+                    (position == 0 || (position == 6 && sinks.is_some()))
+                        && new[*operand].ty.dtype != DType::F32
                 }
                 Op::Recurrence { .. } => position > 2 && new[*operand].ty.dtype != DType::F32,
                 _ => false,

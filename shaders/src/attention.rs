@@ -1,7 +1,7 @@
 //! Fits `attention.glsl` and `attention_fragments.glsl`.
 
 use itertools::iproduct;
-use tensorkiln_ir::{AttentionKernel, Refusal, Tier, Tile};
+use tensorkiln_ir::{AttentionKernel, CacheType, Refusal, Tier, Tile};
 
 use crate::expression::float;
 use crate::shader::Shader;
@@ -102,6 +102,11 @@ fn usable(job: Job<'_>, a: &AttentionKernel) -> Result<(), Refusal> {
         job.gpu.fragments && job.gpu.subgroup == Some(32),
         "the device's layout of matrices is not known",
     )?;
+    let brains = a.types().0.map(|ty| ty == CacheType::BF16);
+    require(
+        brains == [false; 2] || (brains == [true; 2] && job.gpu.bf16),
+        "a bf16 cache needs bf16 matrices, and keys and values of one type",
+    )?;
     let whole = a.keys.size.is_multiple_of(32)
         && a.values.size.is_multiple_of(8)
         && a.page.is_multiple_of(32);
@@ -154,6 +159,19 @@ pub(crate) fn build<'j>(
     .define("SCALE", float(a.settings.scale.0))
     .extent("TOKENS", a.tokens)
     .extent("SEQUENCES", a.sequences);
+    for (role, cache) in [("KEY", a.keys), ("VALUE", a.values)] {
+        let brain = u8::from(cache.ty == CacheType::BF16);
+        shader = shader
+            .define(&format!("{role}_BITS"), cache.ty.bits())
+            .define(&format!("{role}_BRAIN"), brain);
+        if let Some(slot) = cache.scales {
+            require(
+                a.page.is_multiple_of(8),
+                "the pages of a quantized cache are not whole octets",
+            )?;
+            shader = shader.define(&format!("{role}_SCALES"), format!("arguments[{slot}]"));
+        }
+    }
     if let Some(cap) = a.settings.soft_cap {
         shader = shader.define("SOFT_CAP", float(cap.0));
     }
@@ -218,7 +236,7 @@ pub(crate) fn build<'j>(
         ],
         workspace_bytes: 4 * counters * tile.split * tile.rows * (value_size + 2),
         counters,
-        bytes_read: 2 * elements * a.sequences.bound(job.bucket),
+        bytes_read: shape.context * a.position_bytes() * a.sequences.bound(job.bucket),
         operations: 2 * elements * shape.rows,
     })
 }

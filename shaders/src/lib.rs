@@ -165,9 +165,11 @@ pub fn signature(kernel: &Kernel, bucket: &Bucket) -> String {
                 format!("{}/{}", a.heads, a.kv_heads),
                 format!("{}/{}", a.keys.size, a.values.size),
             );
+            let types = (a.types() != Default::default()).then(|| format!(" {}", a.types()));
             format!(
-                "attention {tokens}x{heads}x{sizes} {sequences}x{}",
-                a.table_width * a.page
+                "attention {tokens}x{heads}x{sizes} {sequences}x{}{}",
+                a.table_width * a.page,
+                types.unwrap_or_default()
             )
         }
     }

@@ -101,7 +101,9 @@ pub(super) fn parts(selected: &Selected) -> (&'static str, String) {
                 .settings
                 .soft_cap
                 .map(|n| format!(", cap {}", n.0));
-            let rest = window.unwrap_or_default() + &cap.unwrap_or_default();
+            let types = Some(attention.types()).filter(|&types| types != Default::default());
+            let types = types.map(|types| format!(", cache {types}"));
+            let rest: String = [window, cap, types].into_iter().flatten().collect();
             (
                 "attention",
                 format!("{heads} heads of {size} over {kv_heads}{rest}"),

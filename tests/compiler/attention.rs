@@ -2,7 +2,7 @@
 
 use rand::seq::SliceRandom;
 use tensorkiln_ir::language::PAGE;
-use tensorkiln_ir::{Attention, Bucket, DType, Number, Op, Type};
+use tensorkiln_ir::{Attention, Bucket, CacheType, CacheTypes, DType, Number, Op, Tensor, Type};
 
 use crate::case::{Case, input, seeded};
 use crate::harness::{check, full};
@@ -23,7 +23,10 @@ struct Shape {
     /// Multiplies the scores. At 1, they have variance 1.
     sharpness: f64,
     causal: bool,
-    cache: DType,
+    /// Without types, the caches are `f32`.
+    cache: Option<CacheTypes>,
+    /// Multiplies the keys and the values, and divides the scores.
+    magnitude: f64,
     runs: Vec<Run>,
 }
 
@@ -42,7 +45,8 @@ impl Shape {
             sinks: false,
             sharpness: 1.0,
             causal: true,
-            cache: DType::F16,
+            cache: Some(CacheTypes::default()),
+            magnitude: 1.0,
             runs,
         }
     }
@@ -68,8 +72,8 @@ impl Shape {
         let mut case = Case::new(format!("attention/{name}"), |builder| {
             let tokens = builder.symbol("tokens", tokens);
             let sequences = builder.symbol("sequences", sequences);
-            let caches = [("keys", self.key_size), ("values", self.value_size)];
-            let [keys, values] = caches.map(|(name, size)| {
+            let caches = [("keys", self.key_size, 0), ("values", self.value_size, 1)];
+            let [(keys, key_scales), (values, value_scales)] = caches.map(|(name, size, role)| {
                 let rows = input(
                     builder,
                     name,
@@ -77,9 +81,28 @@ impl Shape {
                     pages * PAGE,
                     &[self.kv_heads, size],
                 );
-                let ty = Type::new(self.cache, [pages, PAGE, self.kv_heads, size]);
-                let cache = builder.state(&format!("cached {name}"), ty);
-                cache.scatter(builder.iota(pages * PAGE), rows)
+                let write = |what: &str, dtype, rows: Tensor<'_>| {
+                    let ty = Type::new(dtype, [pages, PAGE, self.kv_heads, rows.width().bound]);
+                    let cache = builder.state(&format!("{what} {name}"), ty);
+                    builder.apply(
+                        Op::Scatter,
+                        &[cache, builder.iota(pages * PAGE), rows],
+                        None,
+                    )
+                };
+                match self.cache.map(|types| types.0[role]) {
+                    Some(ty) if ty.is_quantized() => {
+                        let [words, scales] = ty.quantize(rows);
+                        (
+                            write("cached", DType::I32, words),
+                            Some(write("scales of", DType::F16, scales)),
+                        )
+                    }
+                    ty => (
+                        write("cached", ty.map_or(DType::F32, CacheType::dtype), rows),
+                        None,
+                    ),
+                }
             });
             let queries = input(
                 builder,
@@ -92,7 +115,7 @@ impl Shape {
             let [owners, last] =
                 ["owners", "last"].map(|n| input(builder, n, DType::I32, tokens, &[]));
             let settings = Attention {
-                scale: Number(self.sharpness / (self.key_size as f64).sqrt()),
+                scale: Number(self.sharpness / self.magnitude / (self.key_size as f64).sqrt()),
                 window: self.window,
                 soft_cap: self.soft_cap.map(Number),
                 alibi: self.alibi.map(Number),
@@ -100,6 +123,7 @@ impl Shape {
             let mut operands = vec![queries, keys, values, table, owners, last];
             let sinks = || input(builder, "sinks", DType::F32, self.heads, &[]) + 3.0;
             operands.extend(self.sinks.then(sinks));
+            operands.extend(key_scales.into_iter().chain(value_scales));
             builder.output("y", builder.apply(Op::Attention(settings), &operands, None));
         })
         .runs(lengths.clone());
@@ -136,20 +160,75 @@ impl Shape {
                 step.inputs
                     .insert(name.into(), values.iter().map(|&v| v as f64).collect());
             }
-            for name in ["keys", "values"] {
+            for (role, name) in ["keys", "values"].into_iter().enumerate() {
                 let rows = step.inputs.get_mut(name).unwrap();
+                rows.iter_mut().for_each(|x| *x *= self.magnitude);
+                self.cache.inspect(|types| round(types.0[role], rows));
                 let size = rows.len() / seen.len();
                 for (i, x) in rows.iter_mut().enumerate() {
-                    *x = if seen[i / size] {
-                        self.cache.round(*x)
-                    } else {
-                        f64::NAN
-                    };
+                    if !seen[i / size] {
+                        *x = f64::NAN;
+                    }
                 }
             }
         }
         case
     }
+}
+
+/// Moves values to where a cache holds them exactly, far from a border between two codes.
+fn round(ty: CacheType, values: &mut [f64]) {
+    if !ty.is_quantized() {
+        return values.iter_mut().for_each(|x| *x = ty.dtype().round(*x));
+    }
+    let offset = ty.offset() as f64;
+    for block in values.chunks_mut(CacheType::BLOCK) {
+        let farthest = (0..block.len()).max_by(|&a, &b| block[a].abs().total_cmp(&block[b].abs()));
+        let farthest = farthest.unwrap();
+        let scale = DType::F16.round(block[farthest] / -offset);
+        for x in &mut *block {
+            *x = (*x / scale).round().clamp(1.0 - offset, offset - 1.0) * scale;
+        }
+        block[farthest] = -offset * scale;
+    }
+}
+
+#[test]
+fn types_of_cache() {
+    type Edit = fn(&mut Shape);
+    let table: &[(&str, &str, Edit)] = &[
+        ("bf16", "large", |shape| shape.magnitude = 1_048_576.0),
+        ("q4_0", "sinks", |shape| {
+            (shape.sinks, shape.key_size) = (true, 96)
+        }),
+        ("q8_0,q4_0", "window", |shape| {
+            (shape.window, shape.value_size) = (Some(21), 96)
+        }),
+    ];
+    let rare: &[(&str, &str, Edit)] = &[
+        ("q8_0", "prompt", |shape| shape.runs.push(vec![(3, 133)])),
+        ("bf16", "prompt", |shape| shape.runs.push(vec![(3, 133)])),
+        ("q4_0", "prompt", |shape| shape.runs.push(vec![(3, 133)])),
+        ("q4_0,f16", "prompt", |shape| {
+            shape.runs.push(vec![(3, 133)])
+        }),
+        ("bf16,q8_0", "plain", |_| {}),
+        ("q8_0", "alibi", |shape| shape.alibi = Some(8.0)),
+        ("q8_0", "long", |shape| {
+            shape.runs = vec![vec![(2100, 1)], vec![(70, 1), (9, 5)]]
+        }),
+    ];
+    let rows = table.iter().chain(rare.iter().filter(|_| full()));
+    check(rows.map(|(types, name, edit)| {
+        let mut shape = Shape::new(4, 2, 64);
+        shape.cache = Some(types.parse().unwrap());
+        if !full() {
+            shape.runs = vec![vec![(70, 1)], vec![(60, 7)]];
+        }
+        shape
+            .with(edit)
+            .case(&format!("cache-{types}-{name}").replace(',', "+"))
+    }));
 }
 
 #[test]
@@ -208,11 +287,10 @@ fn masks_and_contexts() {
         ("alibi", |shape| {
             (shape.alibi, shape.kv_heads) = (Some(8.0), 2)
         }),
-        ("f32-cache", |shape| shape.cache = DType::F32),
+        ("f32-cache", |shape| shape.cache = None),
     ];
     let rare: &[(&str, Edit)] = &[
         ("window-of-one", |shape| shape.window = Some(1)),
-        ("bf16-cache", |shape| shape.cache = DType::BF16),
         ("very-long", |shape| {
             shape.runs = vec![vec![(33_000, 1)], vec![(17_000, 3)]]
         }),

@@ -19,6 +19,7 @@ const VARIABLE: u32 = 59;
 const WORKGROUP: u32 = 4;
 const FLOAT_16: u32 = 9;
 const GROUP_NON_UNIFORM: u32 = 61;
+const BFLOAT_16: u32 = 5116;
 const DOT_PRODUCT: u32 = 6019;
 const COOPERATIVE_MATRIX: u32 = 6022;
 
@@ -82,6 +83,7 @@ pub fn faults(program: &Program) -> Vec<String> {
             }
             for (capability, name, offered) in [
                 (FLOAT_16, "f16", gpu.f16),
+                (BFLOAT_16, "bf16", gpu.bf16),
                 (GROUP_NON_UNIFORM, "subgroups", gpu.subgroup.is_some()),
                 (DOT_PRODUCT, "integer dot products", gpu.integer_dot),
                 (COOPERATIVE_MATRIX, "coopmat", !gpu.coopmat.is_empty()),

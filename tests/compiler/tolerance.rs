@@ -5,8 +5,8 @@
 use std::rc::Rc;
 
 use tensorkiln_ir::{
-    Array, Body, DType, Device, Function, Graph, Layout, Node, Op, Plan, Recurrence, Reducer,
-    Schedule, Step, Tier, Value, evaluate,
+    Array, Body, CacheType, DType, Device, Function, Graph, Layout, Node, Op, Plan, Recurrence,
+    Reducer, Schedule, Step, Tier, Value, evaluate,
 };
 
 /// The standard deviations by which one element may be off.
@@ -58,7 +58,12 @@ impl Arithmetic {
                     arithmetic.bytes |= codes && (integers || selected.device == Device::Cpu);
                     arithmetic.matmul = arithmetic.matmul.max(dropped);
                 }
-                Body::Attention(_) => arithmetic.attention = arithmetic.attention.max(dropped),
+                Body::Attention(attention) => {
+                    // The matrices have the type of the cache.
+                    let brain = dropped > 0 && attention.keys.ty == CacheType::BF16;
+                    let dropped = dropped + 3 * u8::from(brain);
+                    arithmetic.attention = arithmetic.attention.max(dropped);
+                }
                 _ => {}
             }
         }
@@ -283,7 +288,8 @@ fn converted(dtype: DType, x: f64, variance: f64) -> f64 {
 fn mapped(function: Function, y: f64, a: (f64, f64), b: (f64, f64), c: (f64, f64)) -> f64 {
     use Function::*;
     let ((a, va), (b, vb), (c, vc)) = (a, b, c);
-    let exact = va + vb == 0.0 && (whole(y) || y.is_infinite());
+    let shifts = function == Mul && b.abs().log2().fract() == 0.0 && f64::from(y as f32) == y;
+    let exact = va + vb == 0.0 && (whole(y) || y.is_infinite() || shifts);
     let rounding = if exact { 0.0 } else { square(SINGLE * y) };
     match function {
         Add | Sub => va + vb + rounding,

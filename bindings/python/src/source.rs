@@ -81,13 +81,18 @@ impl Source {
         context: Option<usize>,
         sequences: usize,
         buckets: Vec<Vec<usize>>,
+        kv_cache: Option<&str>,
     ) -> PyResult<Self> {
         if context == Some(0) || sequences == 0 {
             return Err(error("the context and the sequences must be at least 1"));
         }
-        let source = py
+        let mut source = py
             .detach(|| tensorkiln::Source::open(name))
             .map_err(error)?;
+        if let Some(types) = kv_cache {
+            let types = types.parse().map_err(error)?;
+            source.set_kv_cache(types).map_err(error)?;
+        }
         Ok(Source {
             limits: Limits::new(source.context_for(context).map_err(error)?, sequences),
             buckets: buckets.into_iter().map(Bucket).collect(),

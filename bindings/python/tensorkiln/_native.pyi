@@ -23,7 +23,9 @@ class Loader:
 
 class Source:
     @staticmethod
-    def open(name: str, context: int | None, sequences: int, buckets: _Buckets) -> Source: ...
+    def open(
+        name: str, context: int | None, sequences: int, buckets: _Buckets, kv_cache: str | None
+    ) -> Source: ...
     @staticmethod
     def from_graph(
         builder: Builder, weights: dict[str, NDArray[np.uint8]], buckets: _Buckets

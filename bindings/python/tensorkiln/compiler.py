@@ -17,7 +17,7 @@ Buckets: TypeAlias = Sequence[Sequence[int]]
 def _source(model: Graph | Path, buckets: Buckets, context: int | None = None) -> Source:
     if isinstance(model, Graph):
         return model._source(buckets)
-    return Source.open(os.fspath(model), context, 1, buckets)
+    return Source.open(os.fspath(model), context, 1, buckets, None)
 
 
 def compile(

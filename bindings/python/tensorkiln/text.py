@@ -31,6 +31,7 @@ class LanguageModel:
     """A GGUF file, a folder of safetensors, a Hugging Face name or a .kiln file.
 
     Any number of threads may generate at once, and up to `sequences` of them share each step.
+    `kv_cache` is "f16", "bf16", "q8_0" or "q4_0", or one for keys and one for values: "q8_0,q4_0".
     """
 
     def __init__(
@@ -41,8 +42,9 @@ class LanguageModel:
         threads: int | None = None,
         context: int | None = None,
         sequences: int = 1,
+        kv_cache: str | None = None,
     ) -> None:
-        source = _native.Source.open(os.fspath(model), context, sequences, [])
+        source = _native.Source.open(os.fspath(model), context, sequences, [], kv_cache)
         self._engine = _native.Engine(source, _native.Loader(device, threads, None))
 
     def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Iterator[str]:
@@ -79,7 +81,7 @@ class Embedder:
         threads: int | None = None,
         context: int | None = None,
     ) -> None:
-        source = _native.Source.open(os.fspath(model), context, 1, [])
+        source = _native.Source.open(os.fspath(model), context, 1, [], None)
         self._embedder = _native.Embedder(source, _native.Loader(device, threads, None))
 
     def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:

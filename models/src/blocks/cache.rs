@@ -4,13 +4,17 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use tensorkiln_ir::language::PAGE;
-use tensorkiln_ir::{Attention, Builder, DType, Dim, Function, Op, Reducer, Tensor, Type};
+use tensorkiln_ir::{
+    Attention, Builder, CacheType, CacheTypes, DType, Derived, Dim, Function, Op, Reducer, Tensor,
+    Type,
+};
 
 use super::Scope;
 
 /// Where some rows' keys and values are kept, and which of those each query sees.
 pub(crate) struct Cache<'g> {
     pages: usize,
+    pub types: CacheTypes,
     /// The page table, and for each query its sequence and the last position that it sees.
     pub view: [Tensor<'g>; 3],
     /// Where each key and value goes.
@@ -32,6 +36,7 @@ impl<'g> Cache<'g> {
         let page = page.reduce(Reducer::Sum).reshape_last(1, &[]);
         Cache {
             pages,
+            types: CacheTypes::default(),
             view: [table, sequences, positions],
             slots: (page.cast(DType::I32) - index) * PAGE as f64 + positions,
             reused: (!kept).then(RefCell::default),
@@ -45,6 +50,7 @@ impl<'g> Cache<'g> {
         let each = |value| builder.constant([value as f64], Type::new(DType::I32, [queries]));
         Cache {
             pages,
+            types: CacheTypes::default(),
             view: [table, each(0), each(rows.bound - 1)],
             slots: builder.iota(rows),
             reused: (!kept).then(RefCell::default),
@@ -59,24 +65,66 @@ impl<'g> Cache<'g> {
         [queries, keys, values]: [Tensor<'g>; 3],
         settings: Attention,
     ) -> Tensor<'g> {
-        let [keys, values] = [("keys", keys), ("values", values)].map(|(name, rows)| {
-            let (heads, size) = (rows.dim(1).bound, rows.dim(2).bound);
-            let ty = Type::new(DType::F16, [self.pages, PAGE, heads, size]);
-            let Some(reused) = &self.reused else {
-                let state = w.builder.state(&format!("{}{name}", w.prefix), ty);
-                return state.scatter(self.slots, rows);
-            };
-            let mut reused = reused.borrow_mut();
-            let entry = reused.entry(format!("{name}.{heads}x{size}"));
-            let state = entry.or_insert_with_key(|name| w.builder.state(name, ty));
-            *state = state.scatter(self.slots, rows);
-            *state
-        });
+        let ([key_type, value_type], size) = (self.types.0, values.width());
+        let (keys, key_scales) = self.add(w, "keys", key_type, keys);
+        let (values, value_scales) = self.add(w, "values", value_type, values);
         let [table, sequences, last] = self.view;
-        let mut operands = vec![queries, keys, values, table, sequences, last];
-        operands.extend(w.optional("attn_sinks.weight"));
-        w.builder
-            .apply(Op::Attention(settings), &operands, None)
-            .join_heads()
+        let mut operands = vec![
+            padded(queries, key_type),
+            keys,
+            values,
+            table,
+            sequences,
+            last,
+        ];
+        let sinks = w.optional("attn_sinks.weight");
+        operands.extend([sinks, key_scales, value_scales].into_iter().flatten());
+        let attended = w.builder.apply(Op::Attention(settings), &operands, None);
+        attended.slice(2, 0, size).join_heads()
+    }
+
+    /// The cache `name` with these rows in it, and its scales if it is quantized.
+    fn add(
+        &self,
+        w: &Scope<'_, 'g>,
+        name: &str,
+        ty: CacheType,
+        rows: Tensor<'g>,
+    ) -> (Tensor<'g>, Option<Tensor<'g>>) {
+        if !ty.is_quantized() {
+            return (self.write(w, name, ty.dtype(), rows), None);
+        }
+        let [words, scales] = ty.quantize(padded(rows, ty));
+        (
+            self.write(w, name, ty.dtype(), words),
+            Some(self.write(w, &format!("{name}.scales"), DType::F16, scales)),
+        )
+    }
+
+    fn write(&self, w: &Scope<'_, 'g>, name: &str, dtype: DType, rows: Tensor<'g>) -> Tensor<'g> {
+        let (heads, size) = (rows.dim(1).bound, rows.dim(2).bound);
+        let ty = Type::new(dtype, [self.pages, PAGE, heads, size]);
+        let Some(reused) = &self.reused else {
+            let state = w.builder.state(&format!("{}{name}", w.prefix), ty);
+            return state.scatter(self.slots, rows);
+        };
+        let mut reused = reused.borrow_mut();
+        let entry = reused.entry(format!("{name}.{heads}x{size}"));
+        let state = entry.or_insert_with_key(|name| w.builder.state(name, ty));
+        *state = state.scatter(self.slots, rows);
+        *state
+    }
+}
+
+/// Heads with zeros at their ends, if a cache of this type needs them for whole blocks.
+fn padded(heads: Tensor<'_>, ty: CacheType) -> Tensor<'_> {
+    let size = heads.width().bound;
+    match size.next_multiple_of(CacheType::BLOCK) - size {
+        after @ 1.. if ty.is_quantized() => heads.apply(Derived::Pad {
+            axis: 2,
+            before: 0,
+            after,
+        }),
+        _ => heads,
     }
 }

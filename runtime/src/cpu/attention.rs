@@ -1,20 +1,23 @@
 //! Attention over a paged cache. The heads that share a KV head, of a few neighbouring tokens, are
 //! the rows of two small products for each step of up to 64 positions.
 
+mod window;
+
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use tensorkiln_ir::panels::{SEGMENT, gathered_floats};
-use tensorkiln_ir::{AttentionKernel, Cache};
+use tensorkiln_ir::{AttentionKernel, Cache, CacheType};
 
 use super::codes::ROUNDER;
-use super::floats::{F16, Product, SIDE};
+use super::floats::{Product, SIDE};
 use super::stream::Stream;
 use super::threads::{Scratch, Team};
 use super::vector::{LANES, Vector};
 use super::{Frame, pieces};
 use crate::Error;
+use window::Window;
 
 /// The rows that share one reading of the keys and values.
 const ROWS: usize = 96;
@@ -40,6 +43,7 @@ fn room(kernel: &AttentionKernel) -> usize {
 
 /// Refuses heads that are thousands of times larger than any model's.
 pub fn check(kernel: &AttentionKernel) -> Result<(), Error> {
+    debug_assert_eq!([kernel.keys.strides[1], kernel.values.strides[3]], [1; 2]);
     match room(kernel) {
         0 => Err(Error::Unsupported(
             "attention's heads are too large for the CPU".into(),
@@ -292,22 +296,31 @@ impl<'a> Tile<'a> {
         }
     }
 
-    /// The keys and the values of a position.
-    unsafe fn locate(&self, position: usize) -> [*const u16; 2] {
+    /// The keys and the values from a position on.
+    unsafe fn locate(&self, position: usize) -> [Window; 2] {
         let Attention { kernel, frame, .. } = *self.attention;
         // SAFETY: the sequence and the page are clamped, and the position is within the context.
         unsafe {
             let entry = self.attention.sequence(self.tokens.start) * kernel.table_width
                 + position / kernel.page;
-            let page = frame.index(TABLE, entry, kernel.pages);
-            [(KEYS, kernel.keys), (VALUES, kernel.values)].map(|(slot, Cache { strides, .. })| {
-                let at = page * strides[0]
-                    + position % kernel.page * strides[1]
-                    + self.kv_head * strides[2];
-                frame.call.arguments[slot]
-                    .cast::<u16>()
-                    .add(at)
-                    .cast_const()
+            let (page, within) = (
+                frame.index(TABLE, entry, kernel.pages),
+                position % kernel.page,
+            );
+            [(KEYS, kernel.keys), (VALUES, kernel.values)].map(|(slot, cache)| {
+                let Cache { size, strides, .. } = cache;
+                let at = page * strides[0] + within * strides[1] + self.kv_head * strides[2];
+                let blocks = (page * kernel.kv_heads + self.kv_head) * (size / CacheType::BLOCK);
+                let scales = |slot: usize| {
+                    let first = frame.call.arguments[slot].cast::<u16>();
+                    first.add(blocks * kernel.page + within).cast_const()
+                };
+                Window {
+                    cache,
+                    start: frame.call.arguments[slot].add(cache.ty.dtype().bytes(at)),
+                    scales: cache.scales.map_or(std::ptr::null(), scales),
+                    page: kernel.page,
+                }
             })
         }
     }
@@ -319,8 +332,7 @@ impl<'a> Tile<'a> {
             floats,
             ..
         } = *self.attention;
-        let (count, key_strides, value_strides) =
-            (positions.len(), kernel.keys.strides, kernel.values.strides);
+        let count = positions.len();
         // SAFETY: each product lies inside the tile and the cache, but for lanes that are ignored,
         // which the bytes after every buffer allow for.
         unsafe {
@@ -331,27 +343,30 @@ impl<'a> Tile<'a> {
             } else {
                 0
             };
+            let bytes = |window: &Window, elements| window.cache.ty.bits() * ahead * elements / 8;
             // The two halves of the next keys, beside those of the next values.
-            let run = ahead * kernel.keys.size.max(kernel.values.size);
-            let gaps = [run, next_values.addr().wrapping_sub(next_keys.addr())];
-            let mut stream = Stream::runs(next_keys, run, gaps);
+            let run = bytes(&keys, kernel.keys.size).max(bytes(&values, kernel.values.size)) / 2;
+            let gap = next_values
+                .start
+                .addr()
+                .wrapping_sub(next_keys.start.addr());
+            let mut stream = Stream::runs(next_keys.start, run, [run, gap]);
+            next_keys.prefetch_scales();
+            next_values.prefetch_scales();
             for elements in pieces(0..kernel.keys.size.max(1), SIDE) {
+                let (right, stride) = keys.keys::<V>(0..count, elements.clone(), self.buffer);
                 let product = Product {
                     sums: self.scores,
                     left: self.queries.add(elements.start),
-                    right: keys.add(elements.start * key_strides[3]).cast(),
-                    strides: [SIDE, kernel.keys.size, key_strides[3]],
+                    right,
+                    strides: [SIDE, kernel.keys.size, stride],
                     rows: self.rows,
                     vectors: count.div_ceil(LANES),
                     depth: elements.len().min(kernel.keys.size),
                     fresh: elements.start == 0,
                 };
-                self.multiply::<V>(
-                    product,
-                    [count, key_strides[1]],
-                    &mut stream,
-                    2 * ahead * elements.len(),
-                );
+                let bytes = bytes(&keys, elements.len());
+                keys.multiply::<V>(product, self.buffer, &mut stream, bytes);
             }
 
             let visible = |token| {
@@ -374,57 +389,26 @@ impl<'a> Tile<'a> {
                 }
                 self.weigh::<V>(first..first + alike * group, seen.clone());
                 for elements in pieces(0..kernel.values.size, SIDE) {
-                    let at = seen.start * value_strides[1] + elements.start * value_strides[3];
+                    let (right, stride) =
+                        values.values::<V>(seen.clone(), elements.clone(), self.buffer);
                     let product = Product {
                         sums: self.parts.add(first * floats + 2 * LANES + elements.start),
                         left: self.scores.add(first * SIDE + seen.start),
-                        right: values.add(at).cast(),
-                        strides: [floats, SIDE, value_strides[1]],
+                        right,
+                        strides: [floats, SIDE, stride],
                         rows: alike * group,
                         vectors: elements.len().div_ceil(LANES),
                         depth: seen.len(),
                         fresh: false,
                     };
                     let bytes = if alike == self.tokens.len() {
-                        2 * ahead * elements.len()
+                        bytes(&values, elements.len())
                     } else {
                         0
                     };
-                    self.multiply::<V>(
-                        product,
-                        [elements.len(), value_strides[3]],
-                        &mut stream,
-                        bytes,
-                    );
+                    values.multiply::<V>(product, self.buffer, &mut stream, bytes);
                 }
             }
-        }
-    }
-
-    /// Computes a product with a cache, whose `columns` are copied together if they are `apart`.
-    unsafe fn multiply<V: Vector>(
-        &self,
-        mut product: Product,
-        [columns, apart]: [usize; 2],
-        stream: &mut Stream,
-        bytes: usize,
-    ) {
-        // SAFETY: the caller's promise. The copy lies behind what a product uses of the buffer.
-        unsafe {
-            if apart != 1 {
-                let (from, copy) = (
-                    product.right.cast::<u16>(),
-                    self.buffer.add(4 * SIDE * SIDE).cast::<u16>(),
-                );
-                for (at, column) in
-                    (0..product.depth).flat_map(|at| (0..columns).map(move |c| (at, c)))
-                {
-                    *copy.add(at * SIDE + column) =
-                        *from.add(at * product.strides[2] + column * apart);
-                }
-                (product.right, product.strides[2]) = (copy.cast(), SIDE);
-            }
-            product.add::<V, F16>(self.buffer, stream, bytes);
         }
     }
 

@@ -19,7 +19,7 @@ const TICK: usize = 8;
 pub type Element = u8;
 pub const F32: Element = 0;
 pub const F16: Element = 1;
-const BF16: Element = 2;
+pub const BF16: Element = 2;
 
 /// `sums[row][column] += left[row][at] * right[at][column]`, over whole vectors of columns.
 #[derive(Clone, Copy)]

@@ -10,7 +10,7 @@ use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use tensorkiln_ir::Gpu;
 
 use super::instance::{Instance, offers, validated};
-use super::{DeviceInfo, HostDevice};
+use super::{DeviceInfo, HostDevice, bfloat16};
 use crate::Error;
 
 /// A wait that the driver wakes costs about 100 µs more than polling, so short ones are polled.
@@ -82,7 +82,8 @@ impl Device {
             .shader_integer_dot_product(true);
         let mut coopmat =
             vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
-        let optional: [(bool, &CStr, &mut dyn vk::ExtendsDeviceCreateInfo); 3] = [
+        let mut bf16 = bfloat16::Features::new(true);
+        let optional: [(bool, &CStr, &mut dyn vk::ExtendsDeviceCreateInfo); 4] = [
             (
                 wanted.subgroup.is_some(),
                 ext::subgroup_size_control::NAME,
@@ -94,8 +95,11 @@ impl Device {
                 &mut dot,
             ),
             (matrices, khr::cooperative_matrix::NAME, &mut coopmat),
+            (wanted.bf16, bfloat16::NAME, &mut bf16),
         ];
+        let basic = vk::PhysicalDeviceFeatures::default().shader_int16(wanted.bf16);
         let mut create = vk::DeviceCreateInfo::default()
+            .enabled_features(&basic)
             .push_next(&mut storage)
             .push_next(&mut core);
         let mut extensions = Vec::new();

@@ -53,6 +53,7 @@ impl HostDevice {
         let gpu = &mut info.gpu;
         gpu.integer_dot &= features.integer_dot;
         gpu.f16 &= features.f16;
+        gpu.bf16 = false;
         if !features.subgroups {
             (gpu.subgroup, info.subgroups) = (None, None);
         }

@@ -11,6 +11,7 @@
 //! | `session`, `recording` | a context's memory, and its command buffers |
 //! | `chain` | which barriers can be left out |
 
+mod bfloat16;
 mod buffer;
 mod chain;
 mod device;

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use ash::{amd, ext, khr, nv, vk};
 use tensorkiln_ir::Gpu;
 
+use super::bfloat16;
 use super::instance::{Instance, offers};
 use crate::Error;
 
@@ -66,6 +67,7 @@ impl DeviceInfo {
                 gpu.in_order,
             ),
             ("f16 arithmetic", wanted.f16, gpu.f16),
+            ("bf16 matrices", wanted.bf16, gpu.bf16),
             (
                 "NVIDIA's layout of cooperative matrices",
                 wanted.fragments,
@@ -211,6 +213,10 @@ pub(super) fn probe(
         Vec::new()
     };
 
+    let fragments =
+        driver.driver_id == vk::DriverId::NVIDIA_PROPRIETARY && coopmat.contains(&[16, 8, 16]);
+    let bf16 = features!(bfloat16::Features, bfloat16::NAME);
+
     let nvidia = properties!(
         vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV,
         nv::shader_sm_builtins::NAME
@@ -258,8 +264,8 @@ pub(super) fn probe(
         subgroup,
         integer_dot,
         f16: core.shader_float16 == vk::TRUE,
-        fragments: driver.driver_id == vk::DriverId::NVIDIA_PROPRIETARY
-            && coopmat.contains(&[16, 8, 16]),
+        fragments,
+        bf16: fragments && bf16.scalars & bf16.matrices == vk::TRUE,
         coopmat,
         // Vulkan reports no speeds. These only decide how work is cut into submissions.
         bandwidth: least.bandwidth * units / least.units,

@@ -10,26 +10,61 @@ float pair_dot(vec4 a, vec4 b, float total) {
     return fma(a.x, b.x, fma(a.y, b.y, fma(a.z, b.z, fma(a.w, b.w, total))));
 }
 
-vec4 widened(uvec2 pairs) {
-    return vec4(unpackHalf2x16(pairs.x), unpackHalf2x16(pairs.y));
+// Eight neighbouring floats of 16 bits.
+mat2x4 widened(uvec4 pairs, const bool brain) {
+    vec4 even = uintBitsToFloat(pairs << 16), odd = uintBitsToFloat(pairs & 0xffff0000u);
+    if (brain) return mat2x4(even.x, odd.x, even.y, odd.y, even.z, odd.z, even.w, odd.w);
+    return mat2x4(unpackHalf2x16(pairs.x), unpackHalf2x16(pairs.y), unpackHalf2x16(pairs.z), unpackHalf2x16(pairs.w));
 }
 
-uvec4 key_octet(uint start, uint octet) {
-    if (ALIGNED == 1) return Words4(KEYS).at[start / 8 + octet];
+// What the codes of an element stand for in four words, but for their scales.
+vec4 levels(uvec4 words, uint element, const uint bits) {
+    return vec4(ivec4(words >> bit_for(element, bits) & (1u << bits) - 1) - (1 << bits - 1));
+}
+
+// Eight elements of a key. A `place` is a position in a page, counted through heads and pages.
+mat2x4 key_octet(uint place, uint octet) {
+#ifdef KEY_SCALES
+    float scale = float(Halves(KEY_SCALES).at[scale_for(place / PAGE, KEY_SIZE, 8 * octet, place)]);
+    mat2x4 keys;
+    [[unroll]] for (uint quad = 0; quad < 2; quad++) {
+        uint element = 8 * octet + 4 * quad;
+        keys[quad] = levels(Words4(KEYS).at[(place * (KEY_SIZE / 32 * KEY_BITS) + word_for(element, KEY_BITS)) / 4], element, KEY_BITS) * scale;
+    }
+    return keys;
+#else
+    uint start = place * KEY_SIZE;
+    if (ALIGNED == 1) return widened(Words4(KEYS).at[start / 8 + octet], KEY_BRAIN == 1);
     uvec4 pairs = uvec4(0);
     [[unroll]] for (uint next = 0; next < 8; next++) {
         if (8 * octet + next < KEY_SIZE) pairs[next / 2] |= uint(Shorts(KEYS).at[start + 8 * octet + next]) << next % 2 * 16;
     }
-    return pairs;
+    return widened(pairs, KEY_BRAIN == 1);
+#endif
 }
 
-uvec4 value_octet(uint element, uint octet) {
-    if (ALIGNED == 1) return Words4(VALUES).at[(starts[8 * octet] + element * PAGE) / 8];
+#ifdef VALUE_SCALES
+#define value_start(head, position) scale_for(head, VALUE_SIZE, 0, position)
+#else
+#define value_start(head, position) ((head) * PAGE * VALUE_SIZE + (position) % PAGE)
+#endif
+
+// An element of the values at eight positions.
+mat2x4 value_octet(uint element, uint octet) {
+    uint start = starts[8 * octet];
+#ifdef VALUE_SCALES
+    mat2x4 values = widened(cleaned(Words4(VALUE_SCALES).at[(start + element / 32 * PAGE) / 8]), false);
+    uint words = (start / PAGE * VALUE_BITS + word_for(element, VALUE_BITS)) * PAGE + start % PAGE;
+    [[unroll]] for (uint quad = 0; quad < 2; quad++) values[quad] *= levels(Words4(VALUES).at[words / 4 + quad], element, VALUE_BITS);
+    return values;
+#else
+    if (ALIGNED == 1) return widened(cleaned(Words4(VALUES).at[(start + element * PAGE) / 8]), VALUE_BRAIN == 1);
     uvec4 pairs = uvec4(0);
     [[unroll]] for (uint next = 0; next < 8; next++) {
         pairs[next / 2] |= uint(Shorts(VALUES).at[starts[8 * octet + next] + element * PAGE]) << next % 2 * 16;
     }
-    return pairs;
+    return widened(cleaned(pairs), VALUE_BRAIN == 1);
+#endif
 }
 
 float top[GROUP_ROWS], weight[GROUP_ROWS], sums[ELEMENTS][GROUP_ROWS];
@@ -40,15 +75,15 @@ void attend(Run run, uint first) {
     [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) scores[row] = 0.0;
     if (position <= run.any.y) {
         [[unroll]] for (uint octet = 0; octet < KEY_OCTETS; octet++) {
-            uvec4 key = key_octet((head * PAGE + position % PAGE) * KEY_SIZE, octet);
+            mat2x4 key = key_octet(head * PAGE + position % PAGE, octet);
             [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
                 uint at = 2 * (row * KEY_OCTETS + octet);
-                scores[row] = pair_dot(widened(key.xy), queries[at], pair_dot(widened(key.zw), queries[at + 1], scores[row]));
+                scores[row] = pair_dot(key[0], queries[at], pair_dot(key[1], queries[at + 1], scores[row]));
             }
         }
     }
     barrier();
-    starts[THREAD] = head * PAGE * VALUE_SIZE + position % PAGE;
+    starts[THREAD] = value_start(head, position);
     [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
         ivec2 seen = seen_in(run, row);
         scores[row] = position >= seen.x && position <= seen.y ? capped(scores[row]) : -INFINITY;
@@ -70,14 +105,12 @@ void attend(Run run, uint first) {
     [[unroll]] for (uint next = 0; next < ELEMENTS; next++) {
         uint element = min(next * THREADS + THREAD, VALUE_SIZE - 1);
         for (uint start = 0; start < octets; start += 4) {
-            uvec4 values[4];
+            mat2x4 values[4];
             [[unroll]] for (uint step = 0; step < 4; step++) values[step] = value_octet(element, start + step);
             [[unroll]] for (uint step = 0; step < 4; step++) {
-                uvec4 pairs = values[step];
-                vec4 a = widened(uvec2(finite(pairs.x), finite(pairs.y))), b = widened(uvec2(finite(pairs.z), finite(pairs.w)));
                 [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
                     uint at = row * THREADS / 4 + 2 * (start + step);
-                    sums[next][row] = pair_dot(a, weights[at], pair_dot(b, weights[at + 1], sums[next][row]));
+                    sums[next][row] = pair_dot(values[step][0], weights[at], pair_dot(values[step][1], weights[at + 1], sums[next][row]));
                 }
             }
         }

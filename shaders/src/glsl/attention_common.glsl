@@ -108,10 +108,21 @@ float divisor(uint row, float top, float weight) {
     return weight + exp2(Floats(arguments[7]).at[row_index(row) % (KV_HEADS * QUERY_HEADS)] * LOG2_E - top);
 }
 
-// Two f16 values, with 0 for an infinity or a NaN, which a weight of 0 would not cancel.
+// Two values or their scales, with 0 for an infinity or a NaN, which a weight of 0 would not cancel.
 uint finite(uint pair) {
-    return pair & ~((((pair & 0x7c007c00u) + 0x04000400u & 0x80008000u) >> 15) * 0xffff);
+    const uint least = VALUE_BRAIN == 1 ? 0x00800080u : 0x04000400u;
+    return pair & ~((((pair & 0x80008000u - least) + least & 0x80008000u) >> 15) * 0xffff);
 }
+
+uvec4 cleaned(uvec4 pairs) {
+    return uvec4(finite(pairs.x), finite(pairs.y), finite(pairs.z), finite(pairs.w));
+}
+
+// A quantized cache, which `cache.rs` describes: the word and the bit of an element's code, and the
+// index of a scale. `head` counts through the pages.
+#define word_for(element, bits) ((element) / 32 * (bits) + (element) % (bits))
+#define bit_for(element, bits) ((element) % 32 - (element) % (bits))
+#define scale_for(head, size, element, position) (((head) * ((size) / 32) + (element) / 32) * PAGE + (position) % PAGE)
 
 #ifdef OUTPUTS
 // Joins the SLICES entries of `outputs`, which `totals` (largest score, sum of weights) go with,

@@ -5,13 +5,20 @@
 // Either SLICES subgroups take the same rows and different blocks, or, with STAGED, each takes its
 // own rows and the workgroup loads a block once, through shared memory.
 
+#if KEY_BRAIN
+#define BRAIN_MATRICES
+#endif
 #include "matrices.glsl"
 #include "attention_common.glsl"
 
 #if CHAINED
 #define Cached Words4
+#define Cached2 Words2
+#define Cached1 Words
 #else
 #define Cached Early4
+#define Cached2 Early2
+#define Cached1 Early
 #endif
 #define SLICE (STAGED == 1 ? 0 : SUBGROUP_INDEX)
 // A thread has OWN_ROWS: two of each of its subgroup's HIGH matrices, or one of 8 rows or fewer.
@@ -25,12 +32,26 @@ float scale[2 * HIGH], top[2 * HIGH], weight[2 * HIGH];
 ivec2 seen[2 * HIGH];
 Sums scores[HIGH][4], sums[HIGH][VALUE_SIZE / 8];
 
+#ifdef KEY_SCALES
+// A thread's piece of a quantized key is whole words, whose halves give each pair its two elements.
+#define key_word(pair) ((pair) * KEY_BITS / 16)
+#define key_bit(pair) ((pair) * KEY_BITS % 16)
+
+vec4 query_quad(uint row, const uint step) {
+    Floats own = Floats(advance(arguments[0], 4 * (row_index(row) * KEY_SIZE + LANE % 4 * KEY_BITS / 4)));
+    const uvec2 pairs = step % 2 * 2 + uvec2(0, 1), at = step / 2 * 32 + key_word(pairs) + key_bit(pairs);
+    return vec4(own.at[at.x], own.at[at.x + 16], own.at[at.y], own.at[at.y + 16]);
+}
+#else
+#define query_quad(row, step) Floats4(arguments[0]).at[row_index(row) * KEY_SIZE / 4 + step / 2 * 8 + LANE % 4 * 2 + step % 2]
+#endif
+
 // Each query is divided by its largest value, so that it fits f16.
 void load_queries() {
     [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         vec4 values[KEY_SIZE / 16], sizes = vec4(1e-30);
         [[unroll]] for (uint step = 0; step < KEY_SIZE / 16; step++) {
-            values[step] = Floats4(arguments[0]).at[row_index(own_row(next)) * KEY_SIZE / 4 + step / 2 * 8 + LANE % 4 * 2 + step % 2];
+            values[step] = query_quad(own_row(next), step);
             sizes = max(sizes, abs(values[step]));
         }
         float largest = within(4, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
@@ -38,8 +59,8 @@ void load_queries() {
         [[unroll]] for (uint step = 0; step < KEY_SIZE / 16; step++) {
             vec4 scaled = values[step] * (1.0 / largest);
             if (OWN_ROWS == 1) queries[0][step] = uvec4(0);
-            queries[next / 2][step][next % 2] = packHalf2x16(scaled.xy);
-            queries[next / 2][step][2 + next % 2] = packHalf2x16(scaled.zw);
+            queries[next / 2][step][next % 2] = pair_of(scaled.xy);
+            queries[next / 2][step][2 + next % 2] = pair_of(scaled.zw);
         }
     }
 }
@@ -48,26 +69,78 @@ void load_queries() {
 // the next. So a thread's eight scores are of the positions that its value pieces hold.
 #define head_in(page) ((page) * KV_HEADS + KV_HEAD)
 
-uvec4 key_piece(uint page, uint block, uint piece) {
-    uvec2 own = advance(KEYS, 2 * ((head_in(page) * PAGE + 32 * block % PAGE + LANE / 8 * 8 + LANE / 4 % 2) * KEY_SIZE + LANE % 4 * 8));
-    return Cached(own).at[piece % 4 * KEY_SIZE / 4 + piece / 4 * 4];
+// A piece as it is loaded. Codes are decoded only where they are used, so that nothing waits for them.
+struct Piece {
+    uvec4 words, more, scales;
+};
+
+// Two codes, at the bottom of the halves of a word, times their scales. A code in the low bits of
+// 1024 is an f16, with no conversion.
+uint scaled(uint codes, uint scales, const uint bits) {
+    precise f16vec2 levels = unpackFloat2x16(codes & 0x10001u * ((1u << bits) - 1) | 0x64006400u) - float16_t(1024.0 + (1 << bits - 1));
+    return packFloat2x16(levels * unpackFloat2x16(scales));
 }
 
-uvec4 value_piece(uint page, uint block, uint piece) {
-    uvec2 own = advance(VALUES, 2 * ((head_in(page) * VALUE_SIZE + LANE / 4) * PAGE + 32 * block % PAGE + LANE % 4 * 8));
-    return Cached(own).at[piece * PAGE];
+Piece key_piece(uint page, uint block, uint piece) {
+    Piece loaded;
+    uint place = head_in(page) * PAGE + 32 * block % PAGE + LANE / 8 * 8 + LANE / 4 % 2;
+#ifdef KEY_SCALES
+    const uint words = KEY_SIZE / 32 * KEY_BITS;
+    uvec2 own = advance(KEYS, 4 * (place * words + LANE % 4 * KEY_BITS / 4));
+    uint at = piece % 4 * 2 * words + piece / 4 * KEY_BITS;
+    loaded.words.xy = KEY_BITS == 8 ? Cached2(own).at[at / 2] : uvec2(Cached1(own).at[at]);
+    uvec2 scales = advance(KEY_SCALES, scale_for(head_in(page), KEY_SIZE, 0, place) / 2 * 4);
+    loaded.scales.x = Cached1(scales).at[piece / 4 * PAGE / 2 + piece % 4];
+#else
+    loaded.words = Cached(advance(KEYS, 2 * (place * KEY_SIZE + LANE % 4 * 8))).at[piece % 4 * KEY_SIZE / 4 + piece / 4 * 4];
+#endif
+    return loaded;
 }
 
-uvec4 cleaned(uvec4 piece) {
-    return uvec4(finite(piece.x), finite(piece.y), finite(piece.z), finite(piece.w));
+uvec4 keys_in(Piece loaded) {
+#ifdef KEY_SCALES
+    uint scales = (loaded.scales.x >> LANE / 4 % 2 * 16 & 0xffff) * 0x10001u;
+    uvec4 pairs;
+    [[unroll]] for (uint pair = 0; pair < 4; pair++) pairs[pair] = scaled(loaded.words[key_word(pair)] >> key_bit(pair), scales, KEY_BITS);
+    return pairs;
+#else
+    return loaded.words;
+#endif
 }
 
-uvec4 carried[CARRIED];
+// The four pieces of a quantized block are in the same words.
+Piece value_piece(uint page, uint block, uint piece) {
+    Piece loaded;
+    uint position = 32 * block % PAGE + LANE % 4 * 8;
+#ifdef VALUE_SCALES
+    uvec2 own = advance(VALUES, 4 * ((head_in(page) * (VALUE_SIZE / 32 * VALUE_BITS) + word_for(LANE / 4, VALUE_BITS)) * PAGE + position));
+    loaded.words = Cached(own).at[piece / 4 * VALUE_BITS * PAGE / 4];
+    loaded.more = Cached(own).at[piece / 4 * VALUE_BITS * PAGE / 4 + 1];
+    loaded.scales = Cached(advance(VALUE_SCALES, 2 * scale_for(head_in(page), VALUE_SIZE, 0, position))).at[piece / 4 * PAGE / 8];
+#else
+    loaded.words = Cached(advance(VALUES, 2 * ((head_in(page) * VALUE_SIZE + LANE / 4) * PAGE + position))).at[piece * PAGE];
+#endif
+    return loaded;
+}
+
+uvec4 values_in(Piece loaded, uint piece) {
+#ifdef VALUE_SCALES
+    uvec4 even = uvec4(loaded.words.xz, loaded.more.xz), odd = uvec4(loaded.words.yw, loaded.more.yw);
+    uvec4 pairs = piece % 4 < 2 ? even & 0xffffu | odd << 16 : even >> 16 | odd & 0xffff0000u;
+    pairs >>= piece % 2 * 8 + bit_for(LANE / 4, VALUE_BITS);
+    [[unroll]] for (uint pair = 0; pair < 4; pair++) pairs[pair] = scaled(pairs[pair], loaded.scales[pair], VALUE_BITS);
+    return pairs;
+#else
+    return loaded.words;
+#endif
+}
+
+Piece carried[CARRIED];
 #if STAGED
 uint side = 0;
 #define get_piece(piece) pool[32 * (side * PIECES + piece) + LANE]
 #else
-#define get_piece(piece) carried[piece]
+#define get_piece(piece) ((piece) < KEY_PIECES ? keys_in(carried[piece]) : values_in(carried[VALUE_BITS < 16 ? (piece) / 4 * 4 : piece], piece))
 #endif
 
 #define position_in(block, at) int(32 * (block) + LANE % 4 * 8 + at)
@@ -111,7 +184,7 @@ void add_values(uint block, bool plain) {
         [[unroll]] for (uint pair = 0; pair < 4; pair++) {
             vec2 both = exp2(vec2(own[next][2 * pair], own[next][2 * pair + 1]) - largest);
             weight[next] += both.x + both.y;
-            weights[next / 2][pair / 2][pair % 2 * 2 + next % 2] = packHalf2x16(both);
+            weights[next / 2][pair / 2][pair % 2 * 2 + next % 2] = pair_of(both);
         }
     }
     uvec4 visible = uvec4(0);
@@ -147,10 +220,12 @@ void fetch(uvec2 pages, uint block) {
 // Shares what was fetched for `block`, and asks for all that the next needs.
 void share(Run run, inout uvec2 pages, uint block) {
     side ^= 1;
+    uvec4 pieces[CARRIED];
+    [[unroll]] for (uint next = 0; next < CARRIED; next++) pieces[next] = is_key(next) ? keys_in(carried[next]) : values_in(carried[next], carried_piece(next));
     if (!is_plain(run, block)) {
-        [[unroll]] for (uint next = 0; next < CARRIED; next++) if (!is_key(next)) carried[next] = cleaned(carried[next]);
+        [[unroll]] for (uint next = 0; next < CARRIED; next++) if (!is_key(next)) pieces[next] = cleaned(pieces[next]);
     }
-    [[unroll]] for (uint next = 0; next < CARRIED; next++) if (PIECES % (THREADS / 32) == 0 || carried_piece(next) < PIECES) get_piece(carried_piece(next)) = carried[next];
+    [[unroll]] for (uint next = 0; next < CARRIED; next++) if (PIECES % (THREADS / 32) == 0 || carried_piece(next) < PIECES) get_piece(carried_piece(next)) = pieces[next];
     pages = uvec2(pages.y, valid_page(entry));
     fetch(pages, block + 1);
     entry = Early(arguments[3]).at[entry_of(run.sequence, 32 * (block + 3))];
@@ -177,7 +252,7 @@ void attend_run(Run run, uint page, uint stride) {
         uint coming = page_of(run.sequence, 32 * (block + stride));
         [[unroll]] for (uint piece = 0; piece < KEY_SIZE / 8; piece++) carried[piece] = key_piece(page, block, piece);
         score();
-        [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) carried[KEY_PIECES + piece] = value_piece(page, block, piece);
+        [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) if (VALUE_BITS == 16 || piece % 4 == 0) carried[KEY_PIECES + piece] = value_piece(page, block, piece);
         take_scores(block, !ONE_TOKEN && is_plain(run, block));
         add_values(block, is_plain(run, block));
         page = coming;

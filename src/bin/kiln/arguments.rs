@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use tensorkiln::ir::language::Limits;
-use tensorkiln::ir::{Bucket, Graph};
+use tensorkiln::ir::{Bucket, CacheTypes, Graph};
 use tensorkiln::{Cache, Choice, Executable, Loader, Options, Source};
 
 use crate::terminal;
@@ -15,8 +15,11 @@ pub fn count(most: u64) -> RangedU64ValueParser<usize> {
 
 const LONGEST_CONTEXT: u64 = 1 << 24;
 
-fn open(model: &str, weights: Option<&str>) -> Result<Source> {
+fn open(model: &str, weights: Option<&str>, kv_cache: Option<CacheTypes>) -> Result<Source> {
     let mut source = Source::open(model)?;
+    if let Some(types) = kv_cache {
+        source.set_kv_cache(types)?;
+    }
     if let Some(donor) = weights {
         source.take_weights_from(Source::open(donor)?)?;
     }
@@ -36,6 +39,9 @@ pub struct DeviceArgs {
     /// The most tokens in a sequence [default: the model's, up to 4096]
     #[arg(long, value_name = "N", value_parser = count(LONGEST_CONTEXT))]
     pub context: Option<usize>,
+    /// The KV cache's type: f16, bf16, q8_0 or q4_0, or KEYS,VALUES for two [default: f16]
+    #[arg(long, value_name = "TYPE")]
+    pub kv_cache: Option<CacheTypes>,
     /// Use no more of the device than this target offers: a built-in name or a TOML file
     #[arg(long, value_name = "T")]
     pub target: Option<String>,
@@ -50,7 +56,7 @@ pub struct DeviceArgs {
 impl DeviceArgs {
     /// Opens MODEL.
     pub fn open(&self, model: &str) -> Result<Source> {
-        open(model, self.weights.as_deref())
+        open(model, self.weights.as_deref(), self.kv_cache)
     }
 
     /// The context to run `source` with.
@@ -103,6 +109,9 @@ pub struct GraphArgs {
     /// The most tokens in a sequence [default: the model's, up to 4096]
     #[arg(long, value_name = "N", value_parser = count(LONGEST_CONTEXT))]
     pub context: Option<usize>,
+    /// The KV cache's type: f16, bf16, q8_0 or q4_0, or KEYS,VALUES for two [default: f16]
+    #[arg(long, value_name = "TYPE")]
+    pub kv_cache: Option<CacheTypes>,
     /// The most sequences that a language model serves at once [default: 1]
     #[arg(long, value_name = "N", value_parser = count(4096))]
     pub sequences: Option<usize>,
@@ -124,7 +133,7 @@ fn bucket(list: &str) -> Result<Bucket, std::num::ParseIntError> {
 impl GraphArgs {
     /// Opens MODEL, and gives the limits to build it for.
     pub fn open(&self, weights: Option<&str>) -> Result<(Source, Limits)> {
-        let source = open(&self.model, weights)?;
+        let source = open(&self.model, weights, self.kv_cache)?;
         let context = source.context_for(self.context)?;
         let limits = Limits::new(context, self.sequences.unwrap_or(1));
         if let Some(fixed) = source.limits() {

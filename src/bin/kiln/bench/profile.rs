@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use tensorkiln::describe;
-use tensorkiln::ir::{Body, DType, Kernel, Plan};
+use tensorkiln::ir::{Body, Kernel, Plan};
 
 use super::{Step, median};
 
@@ -104,8 +104,11 @@ fn work(kernel: &Kernel, step: Step) -> [usize; 2] {
             let size = (attention.keys.size + attention.values.size) * step.sequences;
             let seen = |end: usize| end.min(attention.settings.window.unwrap_or(usize::MAX));
             let pairs: usize = (step.start + 1..=step.start + step.count).map(seen).sum();
-            let read = (seen(step.start + 1) + step.count - 1) * attention.kv_heads * size;
-            [DType::F16.bytes(read), 2 * pairs * attention.heads * size]
+            let read = (seen(step.start + 1) + step.count - 1) * step.sequences;
+            [
+                read * attention.position_bytes(),
+                2 * pairs * attention.heads * size,
+            ]
         }
         _ => [0, 0],
     }
