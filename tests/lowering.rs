@@ -142,7 +142,8 @@ fn experts_leave_a_full_gpu_first_and_patterns_overrule_that() {
             other => panic!("{other:?}"),
         }))
     };
-    target.gpus[0].memory = 4 << 20;
+    // With trips that cost nothing, only memory and patterns decide.
+    (target.gpus[0].memory, target.gpus[0].barrier_nanoseconds) = (4 << 20, 0);
     assert_eq!(on_cpu(&target), ["experts1", "experts2"]);
     target.gpus[0].without.push("dense2|experts0".into());
     assert_eq!(on_cpu(&target), ["experts0", "dense2", "experts2"]);

@@ -1,5 +1,7 @@
 //! A lowered graph: every kernel, configuration, offset and barrier, with no code yet.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Config, DType, Device, Extent, Kernel, Number, Symbol, Target, Type};
@@ -27,11 +29,16 @@ pub struct Rows {
     pub start: usize,
     /// The length and the stride of each digit of a column, least significant first.
     pub digits: Vec<(usize, usize)>,
+    /// In a piece of a larger matrix: the columns that it has of each so many.
+    pub kept: Option<(Range<usize>, usize)>,
 }
 
 impl Rows {
     /// The weight's row for `column`.
     pub fn row(&self, mut column: usize) -> usize {
+        if let Some((kept, all)) = &self.kept {
+            column = column / kept.len() * all + kept.start + column % kept.len();
+        }
         self.digits
             .iter()
             .fold(self.start, |row, &(length, stride)| {
@@ -101,7 +108,7 @@ pub enum Home {
     State(usize),
     /// The entry of [`Plan::constants`].
     Constant(usize),
-    /// The device's scratch memory, from this offset.
+    /// The device's scratch memory, from this offset. See [`Gpu::span`](crate::Gpu::span).
     Scratch(usize),
     /// The device's counters, from this offset.
     Counters(usize),

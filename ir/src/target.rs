@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Tier, Tile, gpus};
+use crate::{Plan, Tier, Tile, gpus};
 
 /// One of a target's devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -112,6 +112,13 @@ pub struct Gpu {
     pub without: Vec<String>,
     /// Measured choices, by a description of the kernel. They override the rules.
     pub tuned: BTreeMap<String, (Tier, Tile)>,
+}
+
+impl Gpu {
+    /// Its scratch memory is buffers of this size, and nothing lies across two of them.
+    pub fn span(&self) -> usize {
+        (self.max_buffer / Plan::ALIGNMENT).max(1) * Plan::ALIGNMENT
+    }
 }
 
 impl Default for Gpu {

@@ -4,13 +4,14 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::ops::{Range, RangeInclusive};
 
-use tensorkiln_ir::{Bucket, Buffer, Config, Device, Extent, Home, Plan, Schedule, Step};
+use tensorkiln_ir::{Bucket, Buffer, Config, Device, Extent, Home, Plan, Schedule, Step, Target};
 
 use crate::schedule::{Action, Timeline};
 
 /// `selected` gives a task's entry of the plan's kernels, and its configuration.
 pub(crate) fn allocate<'c>(
     timeline: &Timeline,
+    target: &Target,
     bucket: &Bucket,
     selected: impl Fn(usize) -> (usize, &'c Config),
 ) -> Schedule {
@@ -90,9 +91,17 @@ pub(crate) fn allocate<'c>(
             .flatten()
             .collect();
         neighbours.sort_by_key(|range| range.start);
+        let span = match device {
+            Device::Vulkan(gpu) => target.gpus[gpu].span(),
+            Device::Cpu => usize::MAX,
+        };
+        let within_a_span = |offset: usize| match offset % span + size > span {
+            true => offset.next_multiple_of(span),
+            false => offset,
+        };
         let past = |offset: usize, range: &&Range<usize>| {
             if range.start < offset + size {
-                offset.max(range.end)
+                within_a_span(offset.max(range.end))
             } else {
                 offset
             }

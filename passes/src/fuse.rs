@@ -464,5 +464,6 @@ fn rows_of(
         count: count(&node.ty.shape[..node.ty.shape.len() - 1]),
         start,
         digits,
+        kept: None,
     }
 }

@@ -5,6 +5,7 @@
 //! | `simplify` | composite ops become primitives; repeated and dead nodes go |
 //! | `roots` | chooses the values that are stored; all others are computed where they are read |
 //! | `fuse`, `element` | a kernel for each root, with the expression of one element |
+//! | `split` | cuts matrices and KV caches that are too large for one buffer |
 //! | `merge` | joins kernels that can run side by side |
 //! | `select` | asks the backends how to run each distinct kernel |
 //! | `place` | gives each kernel a device |
@@ -23,11 +24,14 @@ mod schedule;
 mod select;
 mod shape;
 mod simplify;
+mod split;
 mod task;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use tensorkiln_ir::{Backend, Bucket, Device, Graph, GraphError, Op, Plan, Port, Target, Value};
+use tensorkiln_ir::{
+    Backend, Bucket, Device, Graph, GraphError, Matrix, Op, Plan, Port, Target, Value,
+};
 
 /// The backend of each of a target's devices.
 pub type Backends = BTreeMap<Device, Box<dyn Backend>>;
@@ -76,12 +80,23 @@ pub fn lower(
 ) -> Result<Plan, LowerError> {
     graph.verify()?;
     let buckets = buckets(graph, options)?;
-    let graph = &simplify::simplify(graph)?;
+    let smallest = (target.gpus.iter().enumerate()).min_by_key(|(_, gpu)| gpu.span());
+    let limit = smallest.map_or(usize::MAX, |(_, gpu)| gpu.span());
+    let fits = |matrix: &Matrix| {
+        smallest.is_none_or(|(gpu, _)| backends[&Device::Vulkan(gpu)].packed_bytes(matrix) <= limit)
+    };
+    let split = split::attention(graph, limit)?;
+    let graph = &simplify::simplify(split.as_ref().unwrap_or(graph))?;
     let tasks_with = |home: &dyn Fn(Value) -> Device| {
         let strides = fuse::cache_strides(graph, |state, role| {
             backends[&home(state)].cache_order(role)
         });
         let tasks = fuse::fuse(graph, roots::choose(graph, options.fuse), &strides);
+        let tasks = Vec::from_iter(
+            tasks
+                .into_iter()
+                .flat_map(|task| split::matmul(task, &fits)),
+        );
         if options.fuse {
             merge::merge(tasks)
         } else {
@@ -122,7 +137,7 @@ pub fn lower(
         .map_err(|refusal| LowerError::Refused(refusal.0))?;
     let kernels = selector.finish();
     let schedules = buckets.iter().enumerate().map(|(index, bucket)| {
-        allocate::allocate(&timeline, bucket, |task| {
+        allocate::allocate(&timeline, target, bucket, |task| {
             (choices[task][index], &kernels[choices[task][index]].config)
         })
     });

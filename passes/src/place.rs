@@ -1,5 +1,6 @@
 //! Gives each task a device. Devices are filled in the target's order, so that a model which is
-//! split crosses each border once. A task that a device refuses goes to the next.
+//! split crosses each border once. A task that a device refuses goes to the next. Last, work that
+//! is not worth a trip to a GPU stays on the CPU.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -64,7 +65,7 @@ pub(crate) fn place(
                 graph,
                 unit.iter().map(|&task| &tasks[task]),
                 device,
-                gpu.max_buffer,
+                gpu.span(),
                 selector,
             );
             needs.push(need.map_err(|reason| refusals.insert(reason)).ok());
@@ -121,12 +122,58 @@ pub(crate) fn place(
             placement.notes.push(note);
         }
     }
+    spare_trips(graph, tasks, target, selector, &mut placement);
     for (task, &device) in tasks.iter().zip(&placement.tasks) {
         placement
             .states
             .extend(states(graph, task).map(|state| (state, device)));
     }
     Ok(placement)
+}
+
+/// What a submission costs until the host has its results, in barriers.
+const TRIP_BARRIERS: u64 = 6;
+
+/// Keeps on the CPU each run of tasks between two of the CPU's, if by the estimates it finishes them
+/// in every bucket before an infinitely fast GPU would: a GPU's own speed is often a guess.
+fn spare_trips(
+    graph: &Graph,
+    tasks: &[Task],
+    target: &Target,
+    selector: &mut Selector<'_>,
+    placement: &mut Placement,
+) {
+    let mut unit_sizes = vec![0; tasks.len()];
+    for unit in units(graph, tasks) {
+        unit.iter().for_each(|&task| unit_sizes[task] = unit.len());
+    }
+    let on_cpu = (0..tasks.len()).filter(|&task| placement.tasks[task] == Device::Cpu);
+    let mut spared = 0;
+    for pair in Vec::from_iter(on_cpu).windows(2) {
+        let run = pair[0] + 1..pair[1];
+        let Device::Vulkan(gpu) = placement.tasks[run.start] else {
+            continue;
+        };
+        let trip = (TRIP_BARRIERS + run.len() as u64) * target.gpus[gpu].barrier_nanoseconds;
+        let slowest = |task: usize| {
+            let fitted = selector.fit(&tasks[task].kernel, Device::Cpu).ok()?;
+            let times = fitted.iter().map(|selected| selected.config.nanoseconds);
+            times.max().filter(|_| unit_sizes[task] == 1)
+        };
+        if run
+            .clone()
+            .map(slowest)
+            .sum::<Option<u64>>()
+            .is_some_and(|time| time < trip)
+        {
+            spared += run.len();
+            placement.tasks[run].fill(Device::Cpu);
+        }
+    }
+    if spared > 0 {
+        let note = format!("{spared} kernels take less time on the CPU than a trip to a GPU");
+        placement.notes.push(note);
+    }
 }
 
 fn reads_match(task: &Task, pattern: &Regex) -> bool {
@@ -155,13 +202,16 @@ fn states(graph: &Graph, task: &Task) -> impl Iterator<Item = Value> {
         .filter(|&value| matches!(graph[value].op, Op::State { .. }))
 }
 
-/// The tasks in groups that share a device because they share a state.
+/// The tasks in groups that share a device because they share a state, or write one value.
 fn units(graph: &Graph, tasks: &[Task]) -> Vec<Vec<usize>> {
     let mut sets = UnionFind::new(tasks.len());
     let mut first_user = HashMap::new();
     for (index, task) in tasks.iter().enumerate() {
-        for state in states(graph, task) {
-            sets.union(*first_user.entry(state).or_insert(index), index);
+        let written = task
+            .values()
+            .filter_map(|(value, written)| written.then_some(value));
+        for value in states(graph, task).chain(written) {
+            sets.union(*first_user.entry(value).or_insert(index), index);
         }
     }
     let mut units: indexmap::IndexMap<usize, Vec<usize>> = Default::default();
@@ -189,6 +239,7 @@ impl<'t> Need<'t> {
             kept: Vec::new(),
             scratch: 0,
         };
+        let mut largest = 0;
         for task in tasks {
             let fitted = selector
                 .fit(&task.kernel, device)
@@ -198,6 +249,7 @@ impl<'t> Need<'t> {
                 .map(|selected| selected.config.workspace_bytes)
                 .max()
                 .unwrap_or(0);
+            largest = largest.max(scratch);
             for operand in &task.operands {
                 let (bytes, kept) = match operand {
                     Operand::Constant(recipe) => {
@@ -208,6 +260,7 @@ impl<'t> Need<'t> {
                     }
                 };
                 let bytes = bytes.next_multiple_of(Plan::ALIGNMENT);
+                largest = largest.max(bytes);
                 if kept {
                     need.kept.push((operand, bytes))
                 } else {
@@ -216,11 +269,6 @@ impl<'t> Need<'t> {
             }
             need.scratch = need.scratch.max(2 * scratch);
         }
-        let largest = need
-            .kept
-            .iter()
-            .map(|&(_, bytes)| bytes)
-            .fold(need.scratch, usize::max);
         if largest > max_buffer {
             return Err(format!(
                 "needs a buffer of {} KiB, and the largest has {} KiB",

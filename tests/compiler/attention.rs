@@ -231,6 +231,55 @@ fn types_of_cache() {
     }));
 }
 
+/// Each of its caches takes 32 KiB for a head, or 16 KiB as 8-bit codes.
+pub fn with_a_large_cache(types: &str) -> Case {
+    Case::new(format!("attention/large-{types}"), |builder| {
+        let (ty, tokens) = (
+            types.parse::<CacheTypes>().unwrap().0[0],
+            builder.symbol("tokens", 9),
+        );
+        let positions = builder.iota(tokens);
+        let [keys, values] = ["keys", "values"].map(|name| {
+            let rows = input(builder, name, DType::F32, tokens, &[6, 64]);
+            let parts = match ty.is_quantized() {
+                true => ty
+                    .quantize(rows)
+                    .into_iter()
+                    .zip([DType::I32, DType::F16])
+                    .collect(),
+                false => vec![(rows, ty.dtype())],
+            };
+            Vec::from_iter(parts.into_iter().map(|(rows, dtype)| {
+                let ty = Type::new(dtype, [4, PAGE, 6, rows.width().bound]);
+                let state = builder.state(&format!("{dtype} {name}"), ty);
+                state.scatter(positions + 2.0 * PAGE as f64, rows)
+            }))
+        });
+        let queries = input(builder, "queries", DType::F32, tokens, &[12, 64]);
+        let table = builder.constant([2.0, 0.0], Type::new(DType::I32, [1, 2]));
+        let sinks = input(builder, "sinks", DType::F32, 12, &[]);
+        let mut operands = vec![
+            queries,
+            keys[0],
+            values[0],
+            table,
+            positions * 0.0,
+            positions,
+            sinks,
+        ];
+        operands.extend(keys.get(1).into_iter().chain(values.get(1)));
+        let settings = Attention {
+            scale: Number(0.125),
+            window: None,
+            soft_cap: None,
+            alibi: None,
+        };
+        builder.output("y", builder.apply(Op::Attention(settings), &operands, None));
+    })
+    .input("keys", |_, x| round(CacheType::Q8_0, x))
+    .input("values", |_, x| round(CacheType::Q8_0, x))
+}
+
 #[test]
 fn head_sizes() {
     let sizes: &[usize] = if full() {

@@ -23,6 +23,7 @@ mod tolerance;
 mod attention;
 mod matmul;
 mod ops;
+mod placement;
 mod random;
 mod recurrence;
 mod support;

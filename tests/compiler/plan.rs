@@ -42,12 +42,22 @@ fn limits(plan: &Plan) -> Vec<String> {
         let constants = plan.constants.iter().map(|c| (c.device, c.bytes));
         let states = plan.states.iter().map(|s| (s.device, s.ty.bytes()));
         let here = constants.chain(states).filter(|buffer| buffer.0 == device);
-        let sizes: Vec<usize> = here
-            .map(|b| b.1)
-            .chain([plan.scratch_bytes(device)])
-            .collect();
-        if sizes.iter().sum::<usize>() > gpu.memory || sizes.iter().any(|&s| s > gpu.max_buffer) {
+        let sizes: Vec<usize> = here.map(|b| b.1).collect();
+        let total = sizes.iter().sum::<usize>() + plan.scratch_bytes(device);
+        if total > gpu.memory || sizes.iter().any(|&s| s > gpu.max_buffer) {
             faults.push(format!("{device} cannot hold buffers of {sizes:?} bytes"));
+        }
+        for Schedule {
+            buffers, bucket, ..
+        } in &plan.schedules
+        {
+            for buffer in buffers.iter().filter(|buffer| buffer.device == device) {
+                if let Home::Scratch(offset) = buffer.home
+                    && offset % gpu.span() + buffer.bytes.bound(bucket) > gpu.max_buffer
+                {
+                    faults.push(format!("{buffer:?} lies across two buffers"));
+                }
+            }
         }
         for config in (plan.kernels.iter())
             .filter(|k| k.device == device)

@@ -14,7 +14,7 @@ const HEAD: usize = 32;
 const VOCABULARY: usize = 101;
 
 /// Two sequences: one's prompt, a step of both, then a token of one and a token of each.
-fn transformer(name: &str, dtype: &str, layers: usize) -> Case {
+pub fn transformer(name: &str, dtype: &str, layers: usize) -> Case {
     let dtype: DType = dtype.parse().unwrap();
     let runs: [&[usize]; 4] = [&[0; 21], &[0, 1, 1, 1, 1, 1], &[0], &[0, 1]];
     let mut case = Case::new(format!("transformer/{dtype}/{name}"), |builder| {

@@ -1,4 +1,4 @@
-//! A logical device, its queue, and the ownership of its handles.
+//! A logical device, its queues, and the ownership of its handles.
 
 use std::ffi::CStr;
 use std::mem::ManuallyDrop;
@@ -19,11 +19,18 @@ const POLLING: Duration = Duration::from_millis(20);
 pub(super) struct Device {
     pub(super) raw: ash::Device,
     pub(super) info: DeviceInfo,
-    family: u32,
-    queue: Arc<Mutex<vk::Queue>>,
+    pub(super) queue: Queue,
+    /// The queue of a copy engine, if the device has one.
+    pub(super) transfers: Option<Queue>,
     /// Whether it is ours to destroy, and not the host's.
     owned: bool,
     allocator: ManuallyDrop<Mutex<Allocator>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Queue {
+    pub(super) family: u32,
+    pub(super) raw: Arc<Mutex<vk::Queue>>,
 }
 
 /// A handle that is destroyed when this is dropped.
@@ -62,9 +69,17 @@ impl Device {
             .iter()
             .position(|f| f.queue_flags.contains(vk::QueueFlags::COMPUTE));
         let family = family.ok_or(Error::Unsupported(format!("{name} cannot compute")))? as u32;
-        let queues = [vk::DeviceQueueCreateInfo::default()
-            .queue_family_index(family)
-            .queue_priorities(&[1.0])];
+        let engine = families.iter().position(|family| {
+            let flags = family.queue_flags;
+            flags.contains(vk::QueueFlags::TRANSFER)
+                && !flags.intersects(vk::QueueFlags::COMPUTE | vk::QueueFlags::GRAPHICS)
+        });
+        let engine = engine.map(|family| family as u32);
+        let queues = Vec::from_iter([family].into_iter().chain(engine).map(|family| {
+            vk::DeviceQueueCreateInfo::default()
+                .queue_family_index(family)
+                .queue_priorities(&[1.0])
+        }));
 
         let matrices = !wanted.coopmat.is_empty();
         let mut storage =
@@ -110,35 +125,41 @@ impl Device {
         if offers(&info.extensions, khr::portability_subset::NAME) {
             extensions.push(khr::portability_subset::NAME.as_ptr());
         }
+        extensions.extend(
+            info.imported_page
+                .map(|_| ext::external_memory_host::NAME.as_ptr()),
+        );
         let create = create
             .queue_create_infos(&queues)
             .enabled_extension_names(&extensions);
-        // SAFETY: the device has all that is enabled, and one queue of this family is created.
-        let (queue, raw) = unsafe {
-            let raw = instance.create_device(info.physical, &create, None)?;
-            (raw.get_device_queue(family, 0), raw)
+        // SAFETY: the device has all that is enabled.
+        let raw = unsafe { instance.create_device(info.physical, &create, None) }?;
+        let queue = |family| Queue {
+            family,
+            // SAFETY: one queue of this family has been created.
+            raw: Arc::new(Mutex::new(unsafe { raw.get_device_queue(family, 0) })),
         };
-        let (instance, queue) = (instance.clone(), Arc::new(Mutex::new(queue)));
-        Device::new(
-            HostDevice {
-                info,
-                instance,
-                raw,
-                family,
-                queue,
-            },
-            wanted,
-            true,
-        )
+        let (queue, transfers) = (queue(family), engine.map(queue));
+        let open = HostDevice {
+            info,
+            instance: instance.clone(),
+            raw,
+            queue,
+        };
+        Device::new(open, transfers, wanted, true)
     }
 
     /// Takes on a device that is open already.
-    pub(super) fn new(open: HostDevice, wanted: &Gpu, owned: bool) -> Result<Arc<Device>, Error> {
+    pub(super) fn new(
+        open: HostDevice,
+        transfers: Option<Queue>,
+        wanted: &Gpu,
+        owned: bool,
+    ) -> Result<Arc<Device>, Error> {
         let HostDevice {
             info,
             instance,
             raw,
-            family,
             queue,
         } = open;
         require(&info, wanted)?;
@@ -156,8 +177,8 @@ impl Device {
         Ok(Arc::new(Device {
             raw,
             info,
-            family,
             queue,
+            transfers,
             owned,
             allocator,
         }))
@@ -177,8 +198,11 @@ impl Device {
         }
     }
 
-    pub(super) fn command_pool(self: &Arc<Self>) -> Result<Owned<vk::CommandPool>, Error> {
-        let info = vk::CommandPoolCreateInfo::default().queue_family_index(self.family);
+    pub(super) fn command_pool(
+        self: &Arc<Self>,
+        queue: &Queue,
+    ) -> Result<Owned<vk::CommandPool>, Error> {
+        let info = vk::CommandPoolCreateInfo::default().queue_family_index(queue.family);
         // SAFETY: the family is the queue's.
         let pool = unsafe { self.raw.create_command_pool(&info, None) }?;
         Ok(self.own(pool, ash::Device::destroy_command_pool))
@@ -237,20 +261,22 @@ impl Owned<vk::CommandPool> {
     }
 }
 
-/// Counts one user's submissions to the queue.
+/// Counts one user's submissions to a queue.
 pub(super) struct Timeline {
+    queue: Queue,
     semaphore: Owned<vk::Semaphore>,
     submitted: u64,
 }
 
 impl Timeline {
-    pub(super) fn new(device: &Arc<Device>) -> Result<Self, Error> {
+    pub(super) fn new(device: &Arc<Device>, queue: &Queue) -> Result<Self, Error> {
         let mut kind =
             vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
         let info = vk::SemaphoreCreateInfo::default().push_next(&mut kind);
         // SAFETY: timeline semaphores are enabled.
         let semaphore = unsafe { device.raw.create_semaphore(&info, None) }?;
         Ok(Timeline {
+            queue: queue.clone(),
             semaphore: device.own(semaphore, ash::Device::destroy_semaphore),
             submitted: 0,
         })
@@ -261,13 +287,21 @@ impl Timeline {
         &mut self,
         buffers: impl IntoIterator<Item = vk::CommandBuffer>,
     ) -> Result<(), Error> {
-        let submitted = buffers
-            .into_iter()
-            .try_for_each(|commands| self.submit(commands));
-        self.wait().and(submitted).and_then(|()| validated())
+        let mut buffers = buffers.into_iter();
+        self.during(|timeline| buffers.try_for_each(|commands| timeline.submit(commands)))
     }
 
-    fn submit(&mut self, commands: vk::CommandBuffer) -> Result<(), Error> {
+    /// Waits for all that `work` submits, even if it fails.
+    pub(super) fn during(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let submitted = work(self);
+        self.wait(0).and(submitted).and_then(|()| validated())
+    }
+
+    /// Only for the work of [`during`](Self::during).
+    pub(super) fn submit(&mut self, commands: vk::CommandBuffer) -> Result<(), Error> {
         let (commands, semaphores, values) =
             ([commands], [self.semaphore.raw], [self.submitted + 1]);
         let mut timeline =
@@ -277,16 +311,24 @@ impl Timeline {
             .signal_semaphores(&semaphores)
             .push_next(&mut timeline);
         let device = &self.semaphore.device;
-        let queue = device.queue.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the queue is locked, and `run` waits before the buffer is used again or freed.
+        let queue = self
+            .queue
+            .raw
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the queue is locked, and `during` waits before the buffer is used again or freed.
         unsafe { device.raw.queue_submit(*queue, &[info], vk::Fence::null()) }?;
         self.submitted += 1;
         Ok(())
     }
 
-    fn wait(&self) -> Result<(), Error> {
+    /// Waits for all but the `latest` submissions.
+    pub(super) fn wait(&self, latest: u64) -> Result<(), Error> {
         let (device, start) = (&self.semaphore.device, Instant::now());
-        let (semaphores, values) = ([self.semaphore.raw], [self.submitted]);
+        let (semaphores, values) = (
+            [self.semaphore.raw],
+            [self.submitted.saturating_sub(latest)],
+        );
         let info = vk::SemaphoreWaitInfo::default()
             .semaphores(&semaphores)
             .values(&values);

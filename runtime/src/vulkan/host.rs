@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use ash::vk;
 
 use super::DeviceInfo;
+use super::device::Queue;
 use super::instance::Instance;
 use crate::Error;
 
@@ -28,8 +29,7 @@ pub struct HostDevice {
     pub(crate) info: DeviceInfo,
     pub(super) instance: ash::Instance,
     pub(super) raw: ash::Device,
-    pub(super) family: u32,
-    pub(super) queue: Arc<Mutex<vk::Queue>>,
+    pub(super) queue: Queue,
 }
 
 impl HostDevice {
@@ -50,6 +50,7 @@ impl HostDevice {
     ) -> Result<Self, Error> {
         let (entry, raw) = (entry.clone(), instance.clone());
         let mut info = super::probe::probe(&Instance { entry, raw }, physical)?;
+        info.imported_page = None;
         let gpu = &mut info.gpu;
         gpu.integer_dot &= features.integer_dot;
         gpu.f16 &= features.f16;
@@ -64,8 +65,7 @@ impl HostDevice {
             instance: instance.clone(),
             raw: device.clone(),
             info,
-            family,
-            queue,
+            queue: Queue { family, raw: queue },
         })
     }
 

@@ -4,9 +4,10 @@
 //! |---|---|
 //! | `instance` | the loader, the instance and the validation layers |
 //! | `probe` | what a physical device can do, as a [`Gpu`](tensorkiln_ir::Gpu) |
-//! | `device` | a logical device, its queue, and the ownership of handles |
+//! | `device` | a logical device, its queues, and the ownership of handles |
+//! | `bfloat16` | an extension that ash lacks |
 //! | `host` | a device that the host application made |
-//! | `buffer` | memory, and copies to and from it |
+//! | `buffer`, `mover` | memory; copies to and from it outside a run |
 //! | `resident` | what contexts share: weights and pipelines |
 //! | `session`, `recording` | a context's memory, and its command buffers |
 //! | `chain` | which barriers can be left out |
@@ -17,6 +18,7 @@ mod chain;
 mod device;
 mod host;
 mod instance;
+mod mover;
 mod probe;
 mod recording;
 mod resident;

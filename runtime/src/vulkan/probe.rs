@@ -23,6 +23,12 @@ pub enum Kind {
     Software,
 }
 
+impl Kind {
+    pub(super) fn shares_memory(self) -> bool {
+        matches!(self, Kind::Integrated | Kind::Software)
+    }
+}
+
 /// A Vulkan device that can run programs.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
@@ -36,6 +42,8 @@ pub struct DeviceInfo {
     pub(super) extensions: Vec<vk::ExtensionProperties>,
     pub(super) subgroups: Option<RangeInclusive<usize>>,
     pub(super) tick_nanoseconds: f32,
+    /// If kernels can read the host's read-only pages in place, the size of those pages.
+    pub(super) imported_page: Option<usize>,
 }
 
 impl DeviceInfo {
@@ -273,6 +281,14 @@ pub(super) fn probe(
         units,
         ..least
     };
+    // Other drivers pin imported pages for writing, which may fail only once a kernel runs.
+    let imports = kind.shares_memory()
+        && [vk::DriverId::MESA_LLVMPIPE, vk::DriverId::MOLTENVK].contains(&driver.driver_id);
+    let page = properties!(
+        vk::PhysicalDeviceExternalMemoryHostPropertiesEXT,
+        ext::external_memory_host::NAME
+    )
+    .min_imported_host_pointer_alignment;
     let driver = format!(
         "{} {}",
         text(driver.driver_name_as_c_str()),
@@ -287,6 +303,7 @@ pub(super) fn probe(
         extensions,
         subgroups,
         tick_nanoseconds,
+        imported_page: (imports && page > 0).then_some(page as usize),
     })
 }
 

@@ -116,7 +116,7 @@ impl Session {
             .into_par_iter()
             .try_for_each(|kernel| resident.pipelines(program, kernel).map(drop))?;
 
-        let pool = device.command_pool()?;
+        let pool = device.command_pool(&device.queue)?;
         let mut recorder = Recorder {
             commands: pool.begin()?,
             recording: Recording {

@@ -1,13 +1,15 @@
 //! What all contexts share on one GPU: the weights and the pipelines.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use ash::vk;
 use tensorkiln_ir::{self as ir, Code, Kernel, Launch, Plan, Program};
 
-use super::buffer::{Buffer, Mover, PIECE, Spot};
+use super::buffer::{Buffer, Spot};
 use super::device::{Device, Owned};
+use super::mover::{Mover, PIECE, fill};
 use crate::{Error, Options, Weights};
 
 /// A shader's push constants, as `common.glsl` declares them.
@@ -41,7 +43,10 @@ pub(crate) struct Resident {
     pub(super) name: ir::Device,
     pub(super) layout: Owned<vk::PipelineLayout>,
     subgroup: Option<usize>,
-    buffers: Vec<Buffer>,
+    /// The size of a scratch buffer.
+    pub(super) span: usize,
+    /// Each with the offset at which its weights start.
+    buffers: Vec<(Buffer, usize)>,
     /// For each of this device's constants, its buffer and its offset.
     constants: HashMap<usize, (usize, usize)>,
     /// For each kernel, once a bucket has needed it.
@@ -58,7 +63,7 @@ impl Resident {
     ) -> Result<Self, Error> {
         let (wanted, name) = (&plan.target.gpus[gpu], ir::Device::Vulkan(gpu));
         let device = match &options.device {
-            Some(host) if gpu == 0 => Device::new(host.clone(), wanted, false)?,
+            Some(host) if gpu == 0 => Device::new(host.clone(), None, wanted, false)?,
             _ => {
                 let physical = options.gpus[gpu];
                 let missing = Error::Unsupported(format!("there is no Vulkan device {physical}"));
@@ -69,7 +74,7 @@ impl Resident {
         let limit = device.info.gpu.max_buffer.min(wanted.max_buffer);
 
         // Constants that are neighbours in the file share a buffer, and go up in one sweep.
-        let mut spans: Vec<std::ops::Range<usize>> = Vec::new();
+        let mut spans: Vec<Range<usize>> = Vec::new();
         let mut constants = HashMap::new();
         for (index, constant) in plan
             .constants
@@ -93,20 +98,8 @@ impl Resident {
                 (spans.len() - 1, start - spans[spans.len() - 1].start),
             );
         }
-        let mut mover = Mover::new(&device, plan.weights_bytes())?;
-        let mut buffers = Vec::new();
-        for span in spans {
-            let buffer = Buffer::local(&device, span.len())?;
-            for start in span.clone().step_by(PIECE) {
-                let piece = start..span.end.min(start + PIECE);
-                mover.write(
-                    Spot(&buffer, start - span.start),
-                    &weights.bytes()[piece.clone()],
-                )?;
-                weights.release(piece);
-            }
-            buffers.push(buffer);
-        }
+        let buffers = spans.into_iter().map(|span| upload(&device, weights, span));
+        let buffers = buffers.collect::<Result<_, _>>()?;
 
         let ranges = [vk::PushConstantRange::default()
             .stage_flags(vk::ShaderStageFlags::COMPUTE)
@@ -118,6 +111,7 @@ impl Resident {
             layout: device.own(layout, ash::Device::destroy_pipeline_layout),
             pipelines: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
             subgroup: wanted.subgroup,
+            span: wanted.span(),
             device,
             name,
             buffers,
@@ -127,7 +121,8 @@ impl Resident {
 
     pub(super) fn constant(&self, index: usize) -> Spot<'_> {
         let (buffer, offset) = self.constants[&index];
-        Spot(&self.buffers[buffer], offset)
+        let (buffer, start) = &self.buffers[buffer];
+        Spot(buffer, start + offset)
     }
 
     /// The pipeline of each of a kernel's launches.
@@ -172,6 +167,36 @@ impl Resident {
             ash::Device::destroy_pipeline,
         ))
     }
+}
+
+/// A buffer that holds a span of the weights, and where in it they start.
+fn upload(
+    device: &Arc<Device>,
+    weights: &Weights,
+    span: Range<usize>,
+) -> Result<(Buffer, usize), Error> {
+    if let Some(imported) = Buffer::imported(device, weights, span.clone()) {
+        return Ok(imported);
+    }
+    let bytes = &weights.bytes()[span.clone()];
+    let release =
+        |piece: Range<usize>| weights.release(span.start + piece.start..span.start + piece.end);
+    if !device.info.kind.shares_memory() {
+        let buffer = Buffer::for_weights(device, bytes.len())?;
+        Mover::for_weights(device, bytes.len())?.write(&buffer, bytes, &release)?;
+        return Ok((buffer, 0));
+    }
+    let mut buffer = Buffer::unified(device, bytes.len())?;
+    for (index, (to, from)) in buffer
+        .mapped()
+        .chunks_mut(PIECE)
+        .zip(bytes.chunks(PIECE))
+        .enumerate()
+    {
+        fill(to, from);
+        release(index * PIECE..index * PIECE + from.len());
+    }
+    Ok((buffer, 0))
 }
 
 pub(super) fn launches(program: &Program, kernel: usize) -> &[Launch] {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use tensorkiln_ir::{self as ir, Home, Plan, Step};
 
-use super::buffer::{Buffer, Mover, Spot};
+use super::buffer::{Buffer, Spot};
 use super::device::Timeline;
+use super::mover::Mover;
 use super::{Recording, Resident};
 use crate::{Canceller, Error};
 
@@ -20,7 +21,9 @@ pub(crate) struct Session {
     pub(super) stalled: bool,
     /// The lengths, then the data of each transfer of the segment that is running.
     pub(super) staging: Buffer,
-    scratch: Buffer,
+    /// Buffers of `span` bytes, but for the last.
+    scratch: Vec<Buffer>,
+    span: usize,
     counters: Buffer,
     states: HashMap<usize, Buffer>,
     timeline: Timeline,
@@ -31,8 +34,15 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn new(resident: Arc<Resident>, plan: &Plan) -> Result<Self, Error> {
         let (device, name) = (&resident.device, resident.name);
-        let staged = plan.schedules.iter().map(|schedule| {
-            let moved = schedule.steps.iter().filter_map(|step| match *step {
+        let elsewhere = |step: &Step| matches!(*step, Step::Run { kernel, .. } if plan.kernels[kernel].device != name);
+        let segments = (plan.schedules.iter()).flat_map(|schedule| {
+            schedule
+                .steps
+                .split(elsewhere)
+                .map(move |steps| (schedule, steps))
+        });
+        let staged = segments.map(|(schedule, steps)| {
+            let moved = steps.iter().filter_map(|step| match *step {
                 Step::Transfer { from, to } => {
                     Some([from, to].map(|place| schedule.buffers[place]))
                 }
@@ -50,14 +60,19 @@ impl Session {
             .filter(|(_, state)| state.device == name);
         let states =
             states.map(|(index, state)| Ok((index, Buffer::local(device, state.ty.bytes())?)));
+        let (bytes, span) = (plan.scratch_bytes(name), resident.span);
+        let scratch = (0..bytes.max(1))
+            .step_by(span)
+            .map(|start| Buffer::local(device, span.min(bytes - start)));
         let session = Session {
             lengths: Buffer::local(device, lengths)?,
             alarm: Buffer::staging(device, size_of::<u32>())?,
             staging: Buffer::staging(device, aligned(lengths) + staged.max().unwrap_or(0))?,
-            scratch: Buffer::local(device, plan.scratch_bytes(name))?,
+            scratch: scratch.collect::<Result<_, _>>()?,
+            span,
             counters: Buffer::local(device, plan.counter_bytes(name))?,
             states: states.collect::<Result<_, Error>>()?,
-            timeline: Timeline::new(device)?,
+            timeline: Timeline::new(device, &device.queue)?,
             stalled: false,
             bound: HashMap::new(),
             resident: resident.clone(),
@@ -66,7 +81,8 @@ impl Session {
             session
                 .states
                 .values()
-                .chain([&session.counters, &session.scratch]),
+                .chain(&session.scratch)
+                .chain([&session.counters]),
         )?;
         Ok(session)
     }
@@ -75,7 +91,7 @@ impl Session {
         match buffer.home {
             Home::Constant(index) => self.resident.constant(index),
             Home::State(index) => Spot(&self.states[&index], 0),
-            Home::Scratch(offset) => Spot(&self.scratch, offset),
+            Home::Scratch(offset) => Spot(&self.scratch[offset / self.span], offset % self.span),
             Home::Counters(offset) => Spot(&self.counters, offset),
             Home::Input(_) | Home::Output(_) => unreachable!("ports are in host memory"),
         }
@@ -126,7 +142,7 @@ impl Session {
     }
 
     pub(crate) fn write_state(&self, index: usize, bytes: &[u8]) -> Result<(), Error> {
-        Mover::new(&self.resident.device, bytes.len())?.write(Spot(&self.states[&index], 0), bytes)
+        Mover::new(&self.resident.device, bytes.len())?.write(&self.states[&index], bytes, &|_| {})
     }
 }
 

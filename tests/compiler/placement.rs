@@ -1,0 +1,73 @@
+//! What is cut at a GPU's largest buffer, and what is left to the CPU.
+
+use tensorkiln_ir::{DType, Device, Gpu, Plan, Target, Type};
+
+use crate::case::{Case, input, linear};
+use crate::harness::check_on;
+use crate::targets::{GPU, Machine};
+use crate::{attention, transformer};
+
+fn lowered(case: &Case, target: &Target) -> Plan {
+    tensorkiln::lower(&case.graph, target, &case.options).unwrap()
+}
+
+#[test]
+fn tensors_beyond_the_largest_buffer_are_split_and_stay_on_the_gpu() {
+    let Some((_, gpu)) = &*GPU else { return };
+    let experts = Case::new("split/experts", |builder| {
+        let x = input(builder, "x", DType::F32, builder.symbol("rows", 9), &[256]);
+        let chosen = input(builder, "chosen", DType::I32, x.dim(0), &[2]);
+        let [gate, up] = ["gate", "up"].map(|name| {
+            let ty = Type::new("q4_k".parse().unwrap(), [5, 192, 256]);
+            x.unsqueeze(1)
+                .expert_matmul(builder.weight(name, ty), chosen)
+        });
+        builder.output("y", gate.silu() * up);
+    })
+    .rows(&[1, 9], &[1, 9])
+    .input("chosen", |_, chosen| {
+        chosen.iter_mut().for_each(|x| *x = x.abs() % 5.0)
+    });
+    let cases = [
+        (experts, 100),
+        (transformer::transformer("small-buffers", "f16", 1), 100),
+        (attention::with_a_large_cache("f16"), 80),
+        (attention::with_a_large_cache("q8_0"), 80),
+    ];
+    check_on(cases.map(|(case, kibibytes)| {
+        let small = Gpu {
+            max_buffer: kibibytes << 10,
+            // A device with many multiprocessors wants a workspace for each.
+            units: 2,
+            ..gpu.clone()
+        };
+        let mut machine = Machine::with_gpus("vulkan-small-buffers", vec![small]);
+        machine.spills = false;
+        let [split, whole] = [&machine, &Machine::with_gpus("vulkan", vec![gpu.clone()])]
+            .map(|machine| lowered(&case, &machine.target))
+            .map(|plan| plan.constants.len() + plan.states.len());
+        assert!(split > whole, "{} is not split", case.name);
+        (case, vec![machine])
+    }));
+}
+
+#[test]
+fn a_gpu_gets_only_the_work_that_pays_for_the_trip() {
+    let mut target = Target::built_in("h100").unwrap();
+    target.gpus[0].without = vec!["outer".into()];
+    for (rows, trips) in [(1, false), (4096, true)] {
+        let case = Case::new("trip", |builder| {
+            let x = input(builder, "x", DType::F32, rows, &[256]);
+            let x = linear(x, "first outer", DType::F16, 256);
+            let x = linear(x, "inner", DType::F16, 256);
+            builder.output("y", linear(x, "second outer", DType::F16, 256));
+        });
+        let plan = lowered(&case, &target);
+        let on_gpu = plan
+            .kernels
+            .iter()
+            .any(|kernel| kernel.device != Device::Cpu);
+        let noted = plan.notes.concat().contains("than a trip to a GPU");
+        assert_eq!((on_gpu, noted), (trips, !trips), "{rows} rows");
+    }
+}
