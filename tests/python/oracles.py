@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import gguf
 import llama_cpp
 import numpy as np
 import torch
@@ -69,9 +70,9 @@ def evaluate(model, inputs, output, *options):
         return np.load(f"{folder}/{output}.npy")
 
 
-def logits(model, tokens, device="cpu", step=512):
-    inputs = {"tokens": np.int32(tokens)}
-    return evaluate(model, inputs, "logits", "--device", device, "--step", step)
+def logits(model, tokens, device="cpu", step=512, kv_cache=None):
+    inputs, options = {"tokens": np.int32(tokens)}, ["--device", device, "--step", step]
+    return evaluate(model, inputs, "logits", *options, *["--kv-cache", kv_cache] * bool(kv_cache))
 
 
 def reference_logits(model, tokens):
@@ -128,7 +129,7 @@ llama_cpp.llama_log_set(log_errors, None)
 llama_cpp.llama_backend_init()
 
 
-def peer(path: Path, tokens, embed=False):
+def peer(path: Path, tokens, embed=False, kv_cache=None):
     """llama.cpp's logits for each token, or with `embed` its vector for the whole text."""
     settings = llama_cpp.llama_model_default_params()
     settings.n_gpu_layers = 0
@@ -142,6 +143,9 @@ def peer(path: Path, tokens, embed=False):
     settings.embeddings = embed
     # Its flash attention sums in f16 on the CPU, which would make it a worse oracle.
     settings.flash_attn_type = 0
+    if kv_cache:
+        settings.flash_attn_type = 1
+        settings.type_k = settings.type_v = gguf.GGMLQuantizationType[kv_cache.upper()]
     context = llama_cpp.llama_init_from_model(model, settings)
     batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
     batch.n_tokens = len(tokens)

@@ -74,6 +74,13 @@ def test_quantized_file_is_as_close_to_exact_as_in_llama_cpp(smol, quantized, de
     assert divergence(logits(file, tokens, device), expected) <= limit
 
 
+@pytest.mark.parametrize("kv_cache", ["q8_0", "q4_0"])
+def test_a_smaller_cache_costs_no_more_than_in_llama_cpp(smol, floats, kv_cache):
+    tokens, expected = smol
+    limit = 1.1 * divergence(peer(floats, tokens, kv_cache=kv_cache), expected)
+    assert divergence(logits(floats, tokens, kv_cache=kv_cache), expected) <= limit
+
+
 def test_our_quantization_loses_no_more_than_that_of_llama_cpp(floats, quantized, folder):
     """On one passage, either can be ahead by chance."""
     files = [quantized[0], peer_quantize(floats, "q4_0", folder / "theirs.gguf")]

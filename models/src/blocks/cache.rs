@@ -66,17 +66,11 @@ impl<'g> Cache<'g> {
         settings: Attention,
     ) -> Tensor<'g> {
         let ([key_type, value_type], size) = (self.types.0, values.width());
+        let [queries, keys] = [queries, keys].map(|heads| mixed(heads, key_type));
         let (keys, key_scales) = self.add(w, "keys", key_type, keys);
         let (values, value_scales) = self.add(w, "values", value_type, values);
         let [table, sequences, last] = self.view;
-        let mut operands = vec![
-            padded(queries, key_type),
-            keys,
-            values,
-            table,
-            sequences,
-            last,
-        ];
+        let mut operands = vec![queries, keys, values, table, sequences, last];
         let sinks = w.optional("attn_sinks.weight");
         operands.extend([sinks, key_scales, value_scales].into_iter().flatten());
         let attended = w.builder.apply(Op::Attention(settings), &operands, None);
@@ -114,6 +108,24 @@ impl<'g> Cache<'g> {
         *state = state.scatter(self.slots, rows);
         *state
     }
+}
+
+/// Queries or keys, for a cache of this type. Trained keys have a few large elements, which would
+/// set their blocks' scales. A Hadamard matrix spreads them, and changes no product.
+fn mixed(heads: Tensor<'_>, ty: CacheType) -> Tensor<'_> {
+    const SIZE: usize = CacheType::BLOCK;
+    if !ty.is_quantized() {
+        return heads;
+    }
+    let sign = |at: usize| (-1f64).powi(((at / SIZE) & (at % SIZE)).count_ones() as i32);
+    let entries = (0..SIZE * SIZE).map(|at| sign(at) / (SIZE as f64).sqrt());
+    let matrix = (heads.builder()).constant(entries, Type::new(DType::F32, [SIZE, SIZE]));
+    // The large ones are at RoPE's low frequencies, so each block takes from all over the head.
+    let heads = padded(heads, ty);
+    let blocks = heads
+        .heads(heads.width().bound / SIZE)
+        .permute(&[0, 1, 3, 2]);
+    blocks.matmul(matrix).join_heads()
 }
 
 /// Heads with zeros at their ends, if a cache of this type needs them for whole blocks.
