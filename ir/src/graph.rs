@@ -237,7 +237,7 @@ impl Verifier {
     pub(crate) fn output(&mut self, graph: &Graph, name: &str, value: Value) -> Result<(), String> {
         self.read(value, graph.nodes.len())?;
         let ty = &graph[value].ty;
-        if ty.shape.iter().skip(1).any(|dim| dim.symbol.is_some()) {
+        if !ty.has_fixed_rows() {
             return Err("an output may vary in its first axis only".into());
         }
         if ty.dtype.block() > 1 {

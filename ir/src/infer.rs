@@ -160,10 +160,7 @@ fn source(op: &Op, ty: Type) -> Result<Type, String> {
     require!(ty.dtype.block() == 1, "cannot be quantized");
     match op {
         Op::Input { .. } => {
-            require!(
-                fixed(ty.shape.get(1..).unwrap_or(&[])),
-                "may vary in its first axis only"
-            );
+            require!(ty.has_fixed_rows(), "may vary in its first axis only");
         }
         Op::Constant { values } => {
             require!(ty.dtype == ty.dtype.computed(), "is f32 or i32");

@@ -171,6 +171,11 @@ impl Type {
         self.shape.iter().map(|dim| dim.bound).product()
     }
 
+    /// Whether no axis but the first varies, as in an input or an output.
+    pub fn has_fixed_rows(&self) -> bool {
+        self.shape.iter().skip(1).all(|dim| dim.symbol.is_none())
+    }
+
     /// The largest size in bytes.
     pub fn bytes(&self) -> usize {
         self.dtype.bytes(self.count())

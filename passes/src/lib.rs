@@ -167,13 +167,9 @@ pub fn exposed(graph: &Graph) -> Result<Graph, LowerError> {
         .map(|&(_, value)| shape::storage(&graph, value))
         .collect();
     let suits = |&value: &Value| {
-        let fixed = graph[value]
-            .ty
-            .shape
-            .iter()
-            .skip(1)
-            .all(|dim| dim.symbol.is_none());
-        fixed && graph.state_of(value).is_none() && !known.contains(&value)
+        graph[value].ty.has_fixed_rows()
+            && graph.state_of(value).is_none()
+            && !known.contains(&value)
     };
     let written = tasks
         .iter()

@@ -58,8 +58,7 @@ pub(super) fn second<'g>(
     x: Tensor<'g>,
     epsilon: f64,
 ) -> Result<Tensor<'g>> {
-    let (inner, size) = (w.size("ssm.inner_size")?, w.size("ssm.state_size")?);
-    let (heads, groups) = (w.size("ssm.time_step_rank")?, w.size("ssm.group_count")?);
+    let [inner, size, heads, groups] = recurrent::sizes(w)?;
     let shared = groups * size;
     let [gate, x, steps] = split(w.linear("ssm_in", x), [inner, inner + 2 * shared, heads]);
     let [x, keys, queries] = convolve(w, step, x, [inner, shared, shared]);

@@ -39,8 +39,7 @@ fn delta_net<'g>(
     x: Tensor<'g>,
     epsilon: f64,
 ) -> Result<Tensor<'g>> {
-    let (inner, size) = (w.size("ssm.inner_size")?, w.size("ssm.state_size")?);
-    let (heads, groups) = (w.size("ssm.time_step_rank")?, w.size("ssm.group_count")?);
+    let [inner, size, heads, groups] = recurrent::sizes(w)?;
     let shared = groups * size;
     let pair = |both, apart: [&str; 2], sizes| match w.has(both) {
         true => split(w.linear(both, x), sizes),

@@ -6,6 +6,14 @@ use super::{Scope, Step};
 use crate::Stored;
 use crate::folder::Import;
 
+/// A layer's width inside, the rows of a head's state, its heads, and the groups that share keys.
+pub(crate) fn sizes(w: &Scope<'_, '_>) -> crate::Result<[usize; 4]> {
+    let [inner, size, heads, groups] =
+        ["inner_size", "state_size", "time_step_rank", "group_count"]
+            .map(|key| w.size(&format!("ssm.{key}")));
+    Ok([inner?, size?, heads?, groups?])
+}
+
 /// Neighbouring runs of the last axis of `x`, which must be all of it.
 #[track_caller]
 pub(crate) fn split<const N: usize>(x: Tensor<'_>, sizes: [usize; N]) -> [Tensor<'_>; N] {
