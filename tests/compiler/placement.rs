@@ -1,11 +1,11 @@
 //! What is cut at a GPU's largest buffer, and what is left to the CPU.
 
-use tensorkiln_ir::{DType, Device, Gpu, Plan, Target, Type};
+use tensorkiln_ir::{Body, DType, Device, Gpu, Plan, Selected, Target, Type};
 
-use crate::case::{Case, input, linear};
+use crate::case::{Case, input, linear, weight_types};
 use crate::harness::check_on;
 use crate::targets::{GPU, Machine};
-use crate::{attention, transformer};
+use crate::{attention, plan, transformer};
 
 fn lowered(case: &Case, target: &Target) -> Plan {
     tensorkiln::lower(&case.graph, target, &case.options).unwrap()
@@ -49,6 +49,34 @@ fn tensors_beyond_the_largest_buffer_are_split_and_stay_on_the_gpu() {
         assert!(split > whole, "{} is not split", case.name);
         (case, vec![machine])
     }));
+}
+
+#[test]
+fn experts_stay_on_a_gpu_with_16_kib_of_shared_memory() {
+    for (dtype, name) in
+        weight_types().flat_map(|dtype| ["h100", "rdna3", "vulkan-min"].map(|name| (dtype, name)))
+    {
+        let case = Case::new("experts", |builder| {
+            let x = input(
+                builder,
+                "x",
+                DType::F32,
+                builder.symbol("rows", 512),
+                &[1, 7168],
+            );
+            let chosen = input(builder, "chosen", DType::I32, x.dim(0), &[8]);
+            let experts = builder.weight("experts", Type::new(dtype, [32, 768, 7168]));
+            builder.output("y", x.expert_matmul(experts, chosen));
+        });
+        let mut target = Target::built_in(name).unwrap();
+        target.gpus[0].shared_memory = 16 << 10;
+        let plan = lowered(&case.rows(&[1, 4, 32, 512], &[]), &target);
+        assert_eq!(plan::faults(&plan), [""; 0], "{dtype} on {name}");
+        let on_gpu = |kernel: &Selected| {
+            kernel.device != Device::Cpu && matches!(kernel.kernel.body, Body::MatMul(_))
+        };
+        assert!(plan.kernels.iter().all(on_gpu), "{dtype} on {name}");
+    }
 }
 
 #[test]

@@ -185,7 +185,7 @@ fn case(seed: usize, fuse: bool) -> Case {
     case.rows(buckets, &[5, 1, 0, ROWS])
 }
 
-/// The GPU with some reductions, and at times with too little memory.
+/// The GPU with some reductions, and at times with too little memory or small buffers.
 fn gpu(random: &mut StdRng) -> Option<Machine> {
     let (mut name, mut gpu) = ("vulkan".to_string(), GPU.as_ref()?.1.clone());
     for (reduction, reduce) in REDUCTIONS.iter().filter(|_| random.random_ratio(1, 4)) {
@@ -195,6 +195,10 @@ fn gpu(random: &mut StdRng) -> Option<Machine> {
     if random.random_ratio(1, 4) {
         gpu.memory = random.random_range(8..128) << 10;
         name += "-small";
+    }
+    if random.random_ratio(1, 4) {
+        gpu.max_buffer = random.random_range(8..64) << 10;
+        name += "-small-buffers";
     }
     Some(Machine::with_gpus(&name, vec![gpu]))
 }

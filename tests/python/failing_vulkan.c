@@ -1,6 +1,6 @@
 /* Stands in for the Vulkan loader at REAL_LOADER. It makes call number FAIL_AT fail, and at exit
- * writes to REPORT the name of that call, the number of objects that were never destroyed, and the
- * number of command buffers that were recorded.
+ * writes to REPORT the name of that call, the number of objects that were never destroyed, the
+ * number of command buffers that were recorded, and the MiB that were allocated and not imported.
  * With DISCRETE set, every device claims to be a graphics card. */
 
 #include <dlfcn.h>
@@ -37,7 +37,22 @@ typedef int (*Function)(PARAMETERS);
 typedef void *(*Finder)(void *, const char *);
 
 static atomic_int calls, alive, recorded;
+static atomic_long allocated;
 static const char *failed = "none";
+
+/* How VkMemoryAllocateInfo begins. The structures of its chain have the first two fields. */
+struct Allocation {
+    int type;
+    const struct Allocation *next;
+    long size;
+};
+
+static long own_bytes(const struct Allocation *allocation) {
+    enum { IMPORT_HOST_POINTER = 1000178000 };
+    for (const struct Allocation *link = allocation; link; link = link->next)
+        if (link->type == IMPORT_HOST_POINTER) return 0;
+    return allocation->size;
+}
 
 static int call(Function real, const char *name, int error, int objects, PARAMETERS) {
     if (error && ++calls == atoi(getenv("FAIL_AT"))) {
@@ -48,6 +63,7 @@ static int call(Function real, const char *name, int error, int objects, PARAMET
     }
     alive += objects;
     recorded += !strcmp(name, "EndCommandBuffer");
+    if (!strcmp(name, "AllocateMemory")) allocated += own_bytes(b);
     return real(a, b, c, d, e, f);
 }
 
@@ -90,6 +106,6 @@ void *vkGetInstanceProcAddr(void *instance, const char *wanted) {
 
 __attribute__((destructor)) static void report(void) {
     FILE *file = fopen(getenv("REPORT"), "w");
-    fprintf(file, "%s %d %d", failed, alive, recorded);
+    fprintf(file, "%s %d %d %ld", failed, alive, recorded, allocated >> 20);
     fclose(file);
 }

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -12,6 +13,8 @@ import torch
 from llama_cpp import Llama
 from oracles import (
     DEVICES,
+    attempt,
+    divergence,
     error,
     evaluate,
     kiln,
@@ -183,11 +186,15 @@ def test_gguf_means_the_same_to_llama_cpp(case, tmp_path):
     assert error(logits(file, tokens), expected) < TOLERANCE
 
 
-def test_two_sequences_share_a_step(case, tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_two_sequences_share_a_step(case, device, tmp_path):
     folder, tokens, expected = case
-    compiled = tmp_path / "model.kiln"
+    if device == "vulkan" and "qwen3_5_text" not in folder.name and "KILN_FULL" not in os.environ:
+        pytest.skip("lavapipe takes seconds for each; KILN_FULL=1 runs them all")
+    compiled, target = tmp_path / "model.kiln", tmp_path / "target.toml"
+    target.write_text(kiln("devices", "--toml", "--device", device))
     sizes = ["--context=128", "--sequences=2", "--bucket=256,2,2"]
-    kiln("compile", folder, *sizes, "--target=cpu", "-o", compiled)
+    kiln("compile", folder, *sizes, "--target", target, "-o", compiled)
     other = tokens[::-1][:70]
     inputs = {
         "tokens": [*other, *tokens],
@@ -199,7 +206,41 @@ def test_two_sequences_share_a_step(case, tmp_path):
     if folder.name.startswith(RECURRENT):
         inputs["slots"] = [0] * 70 + [1] * 80
     inputs = {name: np.int32(values) for name, values in inputs.items()}
-    assert error(evaluate(compiled, inputs, "logits"), expected[[79, 39]]) < TOLERANCE
+    found = evaluate(compiled, inputs, "logits", "--device", device)
+    assert error(found, expected[[79, 39]]) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("model_type", "device"), [("gpt2", "vulkan"), ("gpt_oss", "cpu"), ("deepseek_v3", "cpu")]
+)
+def test_a_quantized_cache_takes_any_heads(model_type, device, tmp_path, monkeypatch):
+    """These have heads of half a block, sinks and a window, and keys wider than the values."""
+    # No other test has subgroups of 4. lavapipe's is one vector, and it crashes with a wider one.
+    monkeypatch.setenv("LP_NATIVE_VECTOR_WIDTH", "128")
+    assert "subgroups of 8" not in kiln("devices")
+    settings = ARCHITECTURES[model_type]
+    if "num_experts_per_tok" in settings:
+        settings = settings | dict(first_k_dense_replace=2, num_local_experts=2)
+    model = language_model(model_type, **settings)
+    model.save_pretrained(tmp_path)
+    tokens = np.random.default_rng(0).integers(131, size=80)
+    found = logits(tmp_path, tokens, device, 80, "q8_0")
+    assert divergence(found, reference_logits(model, tokens)) < 1e-3
+
+
+def test_the_cache_has_the_size_of_its_type(tmp_path):
+    language_model("qwen3", head_dim=32).save_pretrained(tmp_path)
+
+    def size(*options):
+        report = json.loads(kiln("inspect", tmp_path, "--target=cpu", "--json", *options))
+        return report["devices"][0]["state_bytes"]
+
+    assert size("--kv-cache=q8_0,q4_0") / size() == (34 + 18) / (64 + 64)
+    assert "f16, bf16, q8_0 or q4_0" in attempt("inspect", tmp_path, "--kv-cache=q5_0").stderr
+    compiled = tmp_path / "model.kiln"
+    kiln("compile", tmp_path, "--target=cpu", "--bucket=1,1,1", "--kv-cache=q4_0", "-o", compiled)
+    assert "cache q4_0" in kiln("lower", compiled, "--target=cpu", "--stage=plan")
+    assert "cache is fixed" in refusal("inspect", compiled, "--kv-cache=q8_0")
 
 
 VARIANTS = {
@@ -257,6 +298,26 @@ def join_projections_and_add_a_layer(tensors, settings):
     settings.update({"qwen35.block_count": 4, "qwen35.nextn_predict_layers": 1})
 
 
+def edited(folder, edit):
+    """A GGUF of the model in `folder`, after `edit`. Tensors of bytes are in NVFP4."""
+    reader = gguf.GGUFReader(quantize(folder, "f32", folder / "plain.gguf"))
+    tensors = {tensor.name: tensor.data.copy() for tensor in reader.tensors}
+    architecture = reader.fields["general.architecture"].contents()
+    settings = {k: v.contents() for k, v in reader.fields.items() if k.startswith(architecture)}
+    edit(tensors, settings)
+    writer = gguf.GGUFWriter(folder / "variant.gguf", architecture)
+    for key, value in settings.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        kind = gguf.GGMLQuantizationType.NVFP4 if tensor.dtype == np.uint8 else None
+        writer.add_tensor(name, tensor, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.path
+
+
 def rescale(tensors, settings):
     for name in ("time_mix_output", "channel_mix_value"):
         tensors[f"blk.1.{name}.weight"] /= 2
@@ -269,22 +330,10 @@ def rescale(tensors, settings):
 def test_the_variants_that_llama_cpp_converts_to(model_type, edit, tmp_path):
     model = language_model(model_type, **ARCHITECTURES[model_type])
     model.save_pretrained(tmp_path)
-    reader = gguf.GGUFReader(quantize(tmp_path, "f32", tmp_path / "plain.gguf"))
-    tensors = {tensor.name: tensor.data.copy() for tensor in reader.tensors}
-    architecture = reader.fields["general.architecture"].contents()
-    settings = {k: v.contents() for k, v in reader.fields.items() if k.startswith(architecture)}
-    edit(tensors, settings)
-    writer = gguf.GGUFWriter(tmp_path / "variant.gguf", architecture)
-    for key, value in settings.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
     tokens = decisive_tokens(model)
-    assert error(logits(writer.path, tokens), reference_logits(model, tokens)) < TOLERANCE
+    assert (
+        error(logits(edited(tmp_path, edit), tokens), reference_logits(model, tokens)) < TOLERANCE
+    )
 
 
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):

@@ -80,7 +80,7 @@ def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables, tmp_path):
     refused = set()
     for number in itertools.count(1):
         result = evaluate("vulkan", variables | {"FAIL_AT": str(number)})
-        call, alive, _ = (tmp_path / "report").read_text().split()
+        call, alive, *_ = (tmp_path / "report").read_text().split()
         assert alive == "0", f"call {number}, {call}"
         if call == "none":
             break
@@ -128,3 +128,17 @@ def test_a_slow_gpu_gets_more_and_shorter_submissions(chain, variables, tmp_path
         return int((tmp_path / "report").read_text().split()[2])
 
     assert submissions(1) > submissions(10_000)
+
+
+@pytest.mark.parametrize("card", [False, True], ids=["shared memory", "card"])
+def test_only_a_card_gets_a_copy_of_the_weights(card, variables, tmp_path):
+    """They are several times what is staged at once."""
+    graph = GRAPH.replace("[4,", "[4096,").replace("32]", "4096]")
+    (tmp_path / "graph.txt").write_text(graph)
+    np.save(tmp_path / "x.npy", np.ones((1, 4096)))
+    np.save(tmp_path / "w.npy", np.diag(np.arange(4096, dtype=np.float32)))
+    arguments = ["eval", "graph.txt", "--input=x=x.npy", "--weight=w=w.npy", "-o", "."]
+    variables |= {"FAIL_AT": "0"} | ({"DISCRETE": "1"} if card else {})
+    kiln(*arguments, "--device=vulkan", cwd=tmp_path, env=os.environ | variables)
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy")[0], np.arange(4096))
+    assert (int((tmp_path / "report").read_text().split()[3]) >= 64) == card

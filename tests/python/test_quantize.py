@@ -79,6 +79,9 @@ def test_formats_decode_as_in_the_gguf_package(device, tmp_path):
             f'%{name} = weight name="{name}" : {name}[{ROWS}, {WIDTH}]',
             f"%{name}_rows = gather %{name} %rows",
             f'output "{name}" = %{name}_rows',
+            # Only a lookup or a matmul reads a weight as it is packed.
+            f"%{name}_floats = cast %{name} : f32[{ROWS}, {WIDTH}]",
+            f'output "{name}_plain" = %{name}_floats',
         ]
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -88,7 +91,8 @@ def test_formats_decode_as_in_the_gguf_package(device, tmp_path):
     options = ["--weights", writer.path, "--device", device, "-o", tmp_path]
     kiln("eval", tmp_path / "graph.txt", *options)
     for name in FORMATS:
-        assert np.array_equal(np.load(tmp_path / f"{name}.npy"), expected[name]), name
+        for file in (f"{name}.npy", f"{name}_plain.npy"):
+            assert np.array_equal(np.load(tmp_path / file), expected[name]), file
 
 
 @pytest.fixture(scope="module")
