@@ -243,21 +243,23 @@ fn distances(scores: Tensor<'_>, past: usize) -> Defined<'_> {
 }
 
 /// A geometric series for the largest power of two of the heads. The rest fall between its terms.
+pub(crate) fn slope(max_bias: f64, heads: usize, head: usize) -> f64 {
+    let power = 1 << heads.ilog2();
+    let steps = if head < power {
+        2 * head + 2
+    } else {
+        2 * (head - power) + 1
+    };
+    (-max_bias * steps as f64 / (2 * power) as f64).exp2()
+}
+
 fn slopes(scores: Tensor<'_>, max_bias: f64) -> Defined<'_> {
     let axis = scores.shape().len().checked_sub(3);
     let heads = fixed(
         scores,
         axis.ok_or("needs scores [.., heads, queries, keys]")?,
     )?;
-    let power = 1 << heads.ilog2();
-    let slope = |head: usize| {
-        let steps = if head < power {
-            2 * head + 2
-        } else {
-            2 * (head - power) + 1
-        };
-        (-max_bias * steps as f64 / (2 * power) as f64).exp2()
-    };
+    let slope = |head| slope(max_bias, heads, head);
     Ok(table(scores, heads, slope)?.reshape([heads, 1, 1]))
 }
 

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Attention, Bucket, CacheType, CacheTypes, Coding, DType, ExprId, Exprs, Recurrence, Reducer,
+    derived,
 };
 
 /// A position in a kernel's arguments.
@@ -201,7 +202,7 @@ pub struct AttentionKernel {
     pub keys: Cache,
     /// The values.
     pub values: Cache,
-    /// The scale, the window and the cap.
+    /// The scale, the window, the cap and ALiBi.
     pub settings: Attention,
     /// Whether the result is followed by an `f32` sink for each head.
     pub sinks: bool,
@@ -211,6 +212,11 @@ impl AttentionKernel {
     /// The types of its caches.
     pub fn types(&self) -> CacheTypes {
         CacheTypes([self.keys.ty, self.values.ty])
+    }
+
+    /// By how much ALiBi lowers a head's scores for each position of distance.
+    pub fn slope(&self, head: usize) -> Option<f64> {
+        (self.settings.alibi).map(|max_bias| derived::slope(max_bias.0, self.heads, head))
     }
 
     /// What the caches hold for one position.

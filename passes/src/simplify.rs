@@ -24,10 +24,9 @@ pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
         }
         Op::MatMul => is_matrix(&graph[node.operands[1]]),
         // Each role has its own layout, so no state can have two.
-        Op::Attention(settings) => {
+        Op::Attention(_) => {
             let alone = |name| roles.get(name).is_some_and(|roles| roles.len() == 1);
-            settings.alibi.is_none()
-                && cache_types(graph, node).is_some()
+            cache_types(graph, node).is_some()
                 && caches(graph, node).all(|(cache, _)| state_name(graph, cache).is_some_and(alone))
         }
         _ => false,

@@ -102,6 +102,7 @@ fn usable(job: Job<'_>, a: &AttentionKernel) -> Result<(), Refusal> {
         job.gpu.fragments && job.gpu.subgroup == Some(32),
         "the device's layout of matrices is not known",
     )?;
+    require(a.settings.alibi.is_none(), "it has no ALiBi")?;
     let brains = a.types().0.map(|ty| ty == CacheType::BF16);
     require(
         brains == [false; 2] || (brains == [true; 2] && job.gpu.bf16),
@@ -171,6 +172,13 @@ pub(crate) fn build<'j>(
             )?;
             shader = shader.define(&format!("{role}_SCALES"), format!("arguments[{slot}]"));
         }
+    }
+    if let Some(slopes) = (0..a.heads)
+        .map(|head| a.slope(head))
+        .collect::<Option<Vec<_>>>()
+    {
+        let bits = slopes.into_iter().map(|slope| (slope as f32).to_bits());
+        shader = shader.table("SLOPE_BITS", bits);
     }
     if let Some(cap) = a.settings.soft_cap {
         shader = shader.define("SOFT_CAP", float(cap.0));

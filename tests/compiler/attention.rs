@@ -334,7 +334,7 @@ fn masks_and_contexts() {
             (shape.window, shape.runs) = (Some(700), vec![vec![(2500, 1)], vec![(1020, 9)]]);
         }),
         ("alibi", |shape| {
-            (shape.alibi, shape.kv_heads) = (Some(8.0), 2)
+            (shape.alibi, shape.heads, shape.kv_heads) = (Some(8.0), 6, 2)
         }),
         ("f32-cache", |shape| shape.cache = None),
     ];

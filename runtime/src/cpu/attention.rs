@@ -387,7 +387,7 @@ impl<'a> Tile<'a> {
                 if seen.is_empty() {
                     continue;
                 }
-                self.weigh::<V>(first..first + alike * group, seen.clone());
+                self.weigh::<V>(first..first + alike * group, positions.start, seen.clone());
                 for elements in pieces(0..kernel.values.size, SIDE) {
                     let (right, stride) =
                         values.values::<V>(seen.clone(), elements.clone(), self.buffer);
@@ -412,8 +412,8 @@ impl<'a> Tile<'a> {
         }
     }
 
-    /// Turns the scores that some rows see into weights, relative to the largest so far.
-    unsafe fn weigh<V: Vector>(&self, rows: Range<usize>, seen: Range<usize>) {
+    /// Turns the scores that some rows see, from the position `start` on, into weights, relative to the largest so far.
+    unsafe fn weigh<V: Vector>(&self, rows: Range<usize>, start: usize, seen: Range<usize>) {
         let cap = self
             .attention
             .kernel
@@ -439,6 +439,14 @@ impl<'a> Tile<'a> {
                                 .div(power.add(one))
                                 .mul(V::splat(cap * LOG2_E))
                                 .lanes();
+                        }
+                    }
+                    let Attention { kernel, group, .. } = *self.attention;
+                    if let Some(slope) = kernel.slope(self.kv_head * group + row % group) {
+                        let last = self.attention.seen(self.tokens.start + row / group).end - 1;
+                        for (age, score) in (0..=last - start).rev().zip(scores.as_flattened_mut())
+                        {
+                            *score -= slope as f32 * LOG2_E * age as f32;
                         }
                     }
                     if seen.len() < SIDE {

@@ -87,6 +87,10 @@ void attend(Run run, uint first) {
     [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
         ivec2 seen = seen_in(run, row);
         scores[row] = position >= seen.x && position <= seen.y ? capped(scores[row]) : -INFINITY;
+#ifdef SLOPE_BITS
+        uint own = row_index(row) % (KV_HEADS * QUERY_HEADS);
+        scores[row] -= uintBitsToFloat(SLOPE_BITS(own)) * LOG2_E * float(seen.y - int(position));
+#endif
         float largest = within(SUBGROUP, true, scores[row]);
         if (THREAD % SUBGROUP == 0) maxima[row * THREADS / SUBGROUP + THREAD / SUBGROUP] = largest;
     }
