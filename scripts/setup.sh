@@ -23,7 +23,7 @@ once() {
 
 # need_system_packages [COMMAND...]: those of any build, and these, which are named as their packages.
 need_system_packages() {
-    has cargo || fail "Rust 1.95 or later is needed: install it with rustup"
+    has cargo || fail "Rust 1.100 or later is needed: install it with rustup"
     local missing=() command
     has c++ || missing+=(g++)
     for command in git "$@"; do has "$command" || missing+=("$command"); done

@@ -30,7 +30,7 @@ pub(crate) fn render(template: &str, variables: &impl Serialize) -> Result<Strin
         Err::<(), _>(failure(reason))
     });
     environment.add_function("strftime_now", |format: &str| {
-        jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(failure)
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
     });
     // Jinja reads any line end as a newline. `generation` blocks only mark text for training.
     let mut template = template.replace("\r\n", "\n");

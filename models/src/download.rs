@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
+use ureq::config::RedirectAuthHeaders;
+use ureq::tls::{RootCerts, TlsConfig};
 
 pub(crate) type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
 
@@ -32,32 +34,32 @@ pub(crate) fn cache(repository: &str) -> PathBuf {
 }
 
 /// Asks for `path`, from the byte `start` on.
-fn get(path: &str, start: u64) -> Fallible<ureq::Response> {
+fn get(path: &str, start: u64) -> Fallible<ureq::http::Response<ureq::Body>> {
     let offline = variable("HF_HUB_OFFLINE").unwrap_or_default();
     if ["1", "on", "yes", "true"].contains(&&*offline.to_lowercase()) {
         return Err("HF_HUB_OFFLINE is set".into());
     }
-    let agent = ureq::builder()
-        .try_proxy_from_env(true)
-        .redirect_auth_headers(ureq::RedirectAuthHeaders::SameHost)
-        .timeout_connect(Duration::from_secs(10))
-        .timeout_read(Duration::from_secs(300));
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+    let config = ureq::Agent::config_builder()
+        .tls_config(tls.build())
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+        .timeout_connect(Some(Duration::from_secs(10)))
+        .timeout_per_read(Some(Duration::from_secs(300)));
     let endpoint = variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
     let url = format!("{}/{path}", endpoint.trim_end_matches('/'));
-    let mut request = agent.build().get(&url);
+    let mut request = config.build().new_agent().get(&url);
     if start > 0 {
-        request = request.set("Range", &format!("bytes={start}-"));
+        request = request.header("Range", format!("bytes={start}-"));
     }
     if let Some(token) = variable("HF_TOKEN").or(fs::read_to_string(home().join("token")).ok()) {
-        request = request.set("Authorization", &format!("Bearer {}", token.trim()));
+        request = request.header("Authorization", format!("Bearer {}", token.trim()));
     }
     request.call().map_err(|error| match error {
-        ureq::Error::Status(status @ (401 | 403 | 404), _) => {
+        ureq::Error::StatusCode(status @ (401 | 403 | 404)) => {
             let advice = "check the name, and set HF_TOKEN if the model is gated or private";
             format!("the hub answered {status}; {advice}").into()
         }
-        // Its message would quote the token.
-        _ if error.kind() == ureq::ErrorKind::BadHeader => "a header, or the token, is bad".into(),
+        ureq::Error::Http(_) => format!("the address, or the token, is bad: {error}").into(),
         _ => error.to_string().into(),
     })
 }
@@ -75,7 +77,7 @@ pub(crate) fn list(repository: &str, revision: &str) -> Fallible<(String, Vec<St
     }
 
     let page = get(&format!("api/models/{repository}/revision/{revision}"), 0)?;
-    let Listing { sha, siblings } = serde_json::from_str(&page.into_string()?)?;
+    let Listing { sha, siblings } = serde_json::from_slice(&page.into_body().read_to_vec()?)?;
     // Both become paths, which must stay inside the cache.
     if !sha.chars().all(|digit| digit.is_ascii_hexdigit()) {
         return Err("the hub's answer names no commit".into());
@@ -103,15 +105,14 @@ pub(crate) fn save(source: &str, target: &Path) -> Fallible<()> {
     let response = get(source, held)?;
     let start = if response.status() == 206 { held } else { 0 };
     file.set_len(start)?;
-    let length = response
-        .header("Content-Length")
-        .and_then(|text| text.parse().ok());
+    let body = response.into_body();
+    let length = body.content_length();
     let name = target.file_name().unwrap_or_default().display().to_string();
     let bar = ProgressBar::new(start.saturating_add(length.unwrap_or(0)))
         .with_style(ProgressStyle::with_template(BAR)?)
         .with_position(start)
         .with_message(name.clone());
-    io::copy(&mut bar.wrap_read(response.into_reader()), &mut file)
+    io::copy(&mut bar.wrap_read(body.into_reader()), &mut file)
         .map_err(|error| format!("{name}: {error}; try again to go on from there"))?;
     file.sync_all()?;
     Ok(fs::rename(partial, target)?)

@@ -160,7 +160,7 @@ impl<'a, 'f> Values<'a, 'f> {
             (_, Expr::Variable { .. }) => self.row,
             (_, &Expr::Length(symbol)) => {
                 let (lengths, offset) = (self.lengths, 8 * symbol as i32);
-                let fixed = ACCESS.with_readonly().with_can_move();
+                let fixed = ACCESS.with_readonly(true).with_can_move(true);
                 self.math.ins().load(I64, fixed, lengths, offset)
             }
             (_, Expr::Sum { terms, offset }) => {

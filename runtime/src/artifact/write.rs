@@ -120,7 +120,7 @@ impl<'a> Contents<'a> {
         }
         for program in self.programs {
             index.programs.push(Compiled {
-                program: data.add_bytes(postcard::to_stdvec(program).map_err(io::Error::other)?),
+                program: data.add_bytes(postcard::to_vec(program).map_err(io::Error::other)?),
                 packed: self.pack.map(|pack| data.add_packed(&program.plan, pack)),
             });
         }

@@ -73,7 +73,7 @@ impl Board {
     fn work(&self, scratch: Scratch) {
         let share = |left: usize| left.div_ceil(2 * self.threads);
         let claim = |left: usize| (left > 0).then(|| left - share(left));
-        while let Ok(left) = self.unclaimed.fetch_update(AcqRel, Acquire, claim) {
+        while let Ok(left) = self.unclaimed.try_update(AcqRel, Acquire, claim) {
             // SAFETY: a job is posted before its tasks, and lives until all of them are finished.
             let job = unsafe { &*self.job.load(Relaxed) };
             let first = job.tasks - left;
