@@ -49,7 +49,7 @@ need_cmake() {
 build_shaderc() {
     need_cmake
     (cd "$root" && cargo build --locked --release -p shaderc-sys --target-dir "$1/build")
-    mv "$1"/build/release/build/shaderc-sys-*/out/lib/libshaderc_combined.a "$1"
+    mv "$1"/build/release/build/shaderc-sys/*/out/lib/libshaderc_combined.a "$1"
     rm -r "$1/build"
 }
 
