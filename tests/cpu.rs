@@ -127,6 +127,7 @@ fn matmul_and_lookup_are_right_and_keep_their_bits() {
         let (depth, columns) = match dtype.block() {
             1 => (331, 149),
             32 => (608, 149),
+            64 => (576, 149),
             _ => (512, 149),
         };
         let builder = Builder::default();
@@ -142,9 +143,9 @@ fn matmul_and_lookup_are_right_and_keep_their_bits() {
         let graph = builder.finish().unwrap();
         let weights = names.map(|name| (name.into(), random_weights(rng, dtype, columns * depth)));
         let weights = Weights::from(weights);
-        let x = match dtype.block() {
-            1 => uniform(rng, ROWS * depth),
-            block => whole_inputs(rng, ROWS, depth, block),
+        let x = match dtype {
+            DType::Quantized(format) => whole_inputs(rng, ROWS, depth, format.coding().block),
+            _ => uniform(rng, ROWS * depth),
         };
         let ids = (0..ROWS)
             .map(|_| rng.random_range(-5..160).into())

@@ -38,7 +38,18 @@ pub struct Coding {
 impl Coding {
     /// Whether groups have their own scales. If not, a block's scale and minimum are 1.
     pub fn nested(&self) -> bool {
-        self.block > self.group
+        self.block > 32
+    }
+
+    /// Whether a block is two groups that each have a factor of their own. The second's is then in
+    /// the place of the minimums' factor.
+    pub fn paired(&self) -> bool {
+        !self.nested() && self.group < self.block
+    }
+
+    /// How many factors a block has.
+    pub fn factors(&self) -> usize {
+        1 + usize::from(self.minimums || self.paired())
     }
 
     /// The integer that `code` stands for.
@@ -61,7 +72,7 @@ pub struct Block {
     pub minimums: [u8; 16],
     /// Multiplies the scales.
     pub factor: f16,
-    /// Multiplies the minimums.
+    /// Multiplies the minimums, or the second group of a [pair](Coding::paired).
     pub minimum_factor: f16,
 }
 
@@ -112,9 +123,13 @@ impl Format {
         self.description().unit
     }
 
-    /// Weights in a block.
+    /// Weights in a block of a file, which is one or two of the [`coding`](Self::coding)'s.
     pub fn block(self) -> usize {
-        self.coding().block
+        self.coding().block * self.parts()
+    }
+
+    fn parts(self) -> usize {
+        1 + usize::from(self.description().second.is_some())
     }
 
     /// A block's size in a file.
@@ -122,20 +137,44 @@ impl Format {
         self.description().block_bytes
     }
 
-    /// Reads the block at the start of `bytes`. `block` may be reused for one format only.
-    pub fn unpack(self, bytes: &[u8], block: &mut Block) {
-        (self.description().unpack)(bytes, block);
+    /// Reads the coding's block number `index` of `bytes`. `block` may be reused for one format only.
+    pub fn unpack(self, bytes: &[u8], index: usize, block: &mut Block) {
+        let Description {
+            unpack,
+            second,
+            block_bytes,
+            ..
+        } = *self.description();
+        let unpack = second.filter(|_| index % 2 == 1).unwrap_or(unpack);
+        unpack(
+            &bytes[(index >> (self.parts() - 1)) * block_bytes..][..block_bytes],
+            block,
+        );
+    }
+
+    /// How many of the coding's blocks `bytes` hold.
+    pub fn count(self, bytes: &[u8]) -> usize {
+        bytes.len() / self.block_bytes() * self.parts()
     }
 
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
         let coding = self.coding();
         let mut block = Block::default();
-        let blocks = bytes.chunks_exact(self.block_bytes());
-        for (bytes, values) in blocks.zip(values.chunks_exact_mut(coding.block)) {
-            self.unpack(bytes, &mut block);
+        for (index, values) in (0..self.count(bytes)).zip(values.chunks_exact_mut(coding.block)) {
+            self.unpack(bytes, index, &mut block);
+            let [first, second] = [block.factor, block.minimum_factor].map(f16::to_f32);
             for (group, values) in values.chunks_exact_mut(coding.group).enumerate() {
-                let scale = self.unit() * block.factor.to_f32() * f32::from(block.scales[group]);
-                let minimum = block.minimum_factor.to_f32() * f32::from(block.minimums[group]);
+                let factor = if coding.paired() && group == 1 {
+                    second
+                } else {
+                    first
+                };
+                let scale = self.unit() * factor * f32::from(block.scales[group]);
+                let minimum = if coding.minimums {
+                    second * f32::from(block.minimums[group])
+                } else {
+                    0.0
+                };
                 for (value, &code) in values.iter_mut().zip(&block.codes[group * coding.group..]) {
                     *value = scale * coding.level(code) as f32 - minimum;
                 }

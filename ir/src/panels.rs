@@ -70,7 +70,7 @@ impl Fields {
     pub fn new(coding: &Coding) -> Self {
         let (minimums, nested) = (usize::from(coding.minimums), usize::from(coding.nested()));
         let per_group = nested * coding.block / coding.group * PANEL;
-        let scales = (1 + minimums) * 2 * PANEL;
+        let scales = coding.factors() * 2 * PANEL;
         let codes = scales + (1 + minimums) * per_group;
         Fields {
             minimum_factors: 2 * PANEL,
@@ -171,11 +171,10 @@ impl Packing {
             _ => pack_codes::<8>,
         };
         let mut block = Block::default();
-        let blocks = row.chunks_exact(format.block_bytes());
-        for (bytes, packed) in blocks.zip(strip.chunks_exact_mut(fields.end)) {
-            format.unpack(bytes, &mut block);
+        for (index, packed) in (0..format.count(row)).zip(strip.chunks_exact_mut(fields.end)) {
+            format.unpack(row, index, &mut block);
             packed[2 * column..][..2].copy_from_slice(&block.factor.to_le_bytes());
-            if coding.minimums {
+            if coding.factors() == 2 {
                 packed[fields.minimum_factors + 2 * column..][..2]
                     .copy_from_slice(&block.minimum_factor.to_le_bytes());
             }
@@ -217,7 +216,8 @@ impl Packing {
                     true => packed[field + group * PANEL + column],
                     false => 1,
                 };
-                let scale = half(2 * column) * f32::from(own(fields.scales) as i8);
+                let factor = fields.minimum_factors * group * usize::from(coding.paired());
+                let scale = half(factor + 2 * column) * f32::from(own(fields.scales) as i8);
                 let minimum = match coding.minimums {
                     true => half(fields.minimum_factors + 2 * column) * own(fields.minimums) as f32,
                     false => 0.0,

@@ -100,12 +100,7 @@ fn read(path: &Path, tensors: &mut Tensors) -> Result<Metadata> {
     let start = (map.len() - reader.0.len()).next_multiple_of(alignment(&metadata)?);
     for (name, shape, id, offset) in entries {
         let fault = |reason: String| fault(format!("the tensor `{name}` {reason}"));
-        let unknown = || {
-            fault(format!(
-                "has {}, which is not supported",
-                unknown_format(id)
-            ))
-        };
+        let unknown = || fault(format!("has format number {id}, which is not supported"));
         let (_, dtype) = dtypes().find(|row| row.0 == id).ok_or_else(unknown)?;
         let stored = Stored::mapped(Type::new(dtype, shape), &map, start.saturating_add(offset));
         let earlier = tensors.0.insert(name.clone(), stored.map_err(fault)?);
@@ -124,13 +119,6 @@ fn tensor_entry(reader: &mut Reader<'_>) -> Option<(String, Vec<usize>, u32, usi
     let mut shape: Vec<usize> = (0..rank).map(|_| size(reader)).collect::<Option<_>>()?;
     shape.reverse();
     Some((name, shape, reader.field()?, size(reader)?))
-}
-
-fn unknown_format(id: u32) -> String {
-    match id {
-        40 => "the format NVFP4".into(),
-        _ => format!("format number {id}"),
-    }
 }
 
 /// Every element type with its number in a file.

@@ -117,8 +117,10 @@ impl Model {
         Scope::graph(&self.gguf, needed, |w| {
             let hidden = layers(w, &self.step(w, limits, false))?;
             let tied = w.setting("tied")?.unwrap_or(!w.has("output"));
-            let head = if tied { "token_embd" } else { "output" };
-            let mut logits = w.biased("output", hidden.matmul(w.get(head)));
+            let mut logits = match tied {
+                true => w.biased("output", hidden.matmul(w.get("token_embd"))),
+                false => w.linear("output", hidden),
+            };
             if let Some(cap) = w
                 .setting("final_logit_softcapping")?
                 .filter(|&cap: &f64| cap > 0.0)

@@ -77,8 +77,7 @@ impl Bands {
 
     /// The bytes of factors for a block.
     fn factor_bytes(self) -> usize {
-        self.coding()
-            .map_or(0, |coding| 2 + 2 * usize::from(coding.minimums))
+        self.coding().map_or(0, |coding| 2 * coding.factors())
     }
 
     fn scales_at(self) -> usize {
@@ -148,8 +147,8 @@ impl Bands {
             1 << coding.bits.ilog2(),
         );
         let (scale_bytes, factor_bytes) = (self.scale_bytes(), self.factor_bytes());
-        for (index, bytes) in weights.chunks_exact(format.block_bytes()).enumerate() {
-            format.unpack(bytes, &mut block);
+        for index in 0..format.count(weights) {
+            format.unpack(weights, index, &mut block);
             for (within, codes) in block.codes.as_chunks::<32>().0[..strips].iter().enumerate() {
                 let strip = index * strips + within;
                 let (tile, lane) = (strip / 4, 4 * row + strip % 4);

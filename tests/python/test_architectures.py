@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -306,8 +307,10 @@ def edited(folder, edit):
     settings = {k: v.contents() for k, v in reader.fields.items() if k.startswith(architecture)}
     edit(tensors, settings)
     writer = gguf.GGUFWriter(folder / "variant.gguf", architecture)
+    writer.add_tokenizer_model("none")
     for key, value in settings.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        own = reader.fields[key].types if key in reader.fields else [gguf.GGUFValueType.UINT32]
+        writer.add_key_value(key, value, *own)
     for name, tensor in tensors.items():
         kind = gguf.GGMLQuantizationType.NVFP4 if tensor.dtype == np.uint8 else None
         writer.add_tensor(name, tensor, raw_dtype=kind)
@@ -334,6 +337,24 @@ def test_the_variants_that_llama_cpp_converts_to(model_type, edit, tmp_path):
     assert (
         error(logits(edited(tmp_path, edit), tokens), reference_logits(model, tokens)) < TOLERANCE
     )
+
+
+def test_nvfp4_and_its_scales_mean_the_same_to_llama_cpp(tmp_path):
+    def randomise(tensors, settings):
+        random = np.random.default_rng(0)
+        for name in [name for name in tensors if re.search(r"(attn_[qkv]|_exps)\.w", name)]:
+            *experts, rows, depth = tensors[name].shape
+            blocks = random.integers(256, size=(*experts, rows, depth // 64, 36), dtype=np.uint8)
+            blocks[..., :4] = random.integers(80, 120, size=blocks[..., :4].shape)
+            tensors[name] = blocks.reshape(*experts, rows, -1)
+            for part in ("scale", "input_scale"):
+                scales = random.uniform(2e-4, 6e-4, experts or 1)
+                tensors[name.replace("weight", part)] = np.float32(scales)
+
+    # With all experts in use, rounding cannot change the choice.
+    language_model("qwen3_moe", **EXPERTS | dict(num_experts=3)).save_pretrained(tmp_path)
+    file, tokens = edited(tmp_path, randomise), np.arange(40)
+    assert divergence(logits(file, tokens), peer(file, tokens)) < 1e-3
 
 
 def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):

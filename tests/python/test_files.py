@@ -141,7 +141,6 @@ def test_impossible_numbers_are_refused(folder):
         (rank, "<I", 1 << 31, "damaged"),
         (rank + 4, "<Q", 1 << 63, "impossible shape"),
         (rank + 4, "<Q", 0, "impossible shape"),
-        (rank + 20, "<I", 40, "NVFP4"),
         (rank + 20, "<I", 999, "number 999"),
         (rank + 20, "<I", 12, "whole q4_k blocks"),
         (rank + 24, "<Q", (1 << 64) - 32, "truncated or damaged"),

@@ -31,6 +31,7 @@ FORMATS = [
     "tq1_0",
     "tq2_0",
     "mxfp4",
+    "nvfp4",
 ]
 MIXES = [
     "bf16",

@@ -10,10 +10,19 @@ pub(super) struct Description {
     pub block_bytes: usize,
     pub coding: Coding,
     pub unpack: fn(&[u8], &mut Block),
+    /// If a block of the file is two of the coding's, this reads the second.
+    pub second: Option<fn(&[u8], &mut Block)>,
     pub unit: f32,
 }
 
 impl Description {
+    const fn then(self, second: fn(&[u8], &mut Block)) -> Self {
+        Description {
+            second: Some(second),
+            ..self
+        }
+    }
+
     const fn over(self, divisor: f32) -> Self {
         Description {
             unit: 1.0 / divisor,
@@ -45,6 +54,7 @@ const fn row(
         block_bytes,
         coding,
         unpack,
+        second: None,
         unit: 1.0,
     }
 }
@@ -74,6 +84,10 @@ const NONLINEAR: [i8; 16] = [
 ];
 /// Twice the values of the E2M1 floats.
 const E2M1: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+const PAIRED_E2M1: Coding = Coding {
+    group: 16,
+    ..table(E2M1, 32)
+};
 const ODD: &[i8] = &[1, 3, 5, 7, 9, 11, 13, 15];
 const IQ3: &[i8] = &[4, 12, 20, 28, 36, 44, 52, 62];
 const IQ2: &[i8] = &[8, 25, 43];
@@ -103,6 +117,7 @@ pub(super) const FORMATS: &[Description] = &[
     row("tq1_0", 34, 54, coding(2, 1, 32, 256, false), tq1_0),
     row("tq2_0", 35, 66, coding(2, 1, 32, 256, false), tq2_0),
     row("mxfp4", 39, 17, table(E2M1, 32), mxfp4),
+    row("nvfp4", 40, 36, PAIRED_E2M1, nvfp4::<0>).then(nvfp4::<1>),
 ];
 
 fn half_at(bytes: &[u8], at: usize) -> f16 {
@@ -351,4 +366,15 @@ fn tq2_0(bytes: &[u8], block: &mut Block) {
 fn mxfp4(bytes: &[u8], block: &mut Block) {
     block.factor = f16::from_f32(f32::from_bits(u32::from(bytes[0]) << 23) / 2.0);
     fields::<4, 16>(&bytes[1..17], 0, &mut block.codes);
+}
+
+/// Four unsigned E4M3 factors, whose NaN stands for 0, then the codes of their groups.
+fn nvfp4<const HALF: usize>(bytes: &[u8], block: &mut Block) {
+    // With the same bits, an `f16` is 256 times as small. The levels are twice as large.
+    let factor = |byte: u8| match byte {
+        0x7f => f16::ZERO,
+        _ => f16::from_f32(f16::from_bits(u16::from(byte & 0x7f) << 7).to_f32() * 128.0),
+    };
+    (block.factor, block.minimum_factor) = (factor(bytes[2 * HALF]), factor(bytes[2 * HALF + 1]));
+    fields::<4, 8>(&bytes[4 + 16 * HALF..][..16], 0, &mut block.codes);
 }

@@ -39,6 +39,7 @@ pub(crate) fn feed_forward<'g>(
             stack if stack.dim(0) == logits.width() => x.expert_matmul(stack, chosen),
             _ => (w.builder).fail(format!("`{}{name}` lacks some experts", w.prefix)),
         };
+        let y = (w.factor(name)).map_or(y, |factors| y * factors.gather(chosen).unsqueeze(2));
         // With a third axis the biases are read in place, where a matrix would be looked up first.
         let biases = w.optional(&format!("{name}.bias"));
         biases.map_or(y, |biases| {

@@ -176,10 +176,19 @@ impl<'s, 'g> Scope<'s, 'g> {
         }
     }
 
+    /// The factor of the module `name`'s matrix, or of each of its experts, which NVFP4 files have.
+    /// Their scale for 4-bit activations is not needed.
+    #[track_caller]
+    pub fn factor(&self, name: &str) -> Option<Tensor<'g>> {
+        self.optional(&format!("{name}.input_scale"));
+        self.optional(&format!("{name}.scale"))
+    }
+
     /// A linear layer.
     #[track_caller]
     pub fn linear(&self, name: &str, x: Tensor<'g>) -> Tensor<'g> {
-        self.biased(name, x.matmul(self.get(name)))
+        let y = x.matmul(self.get(name));
+        self.biased(name, self.factor(name).map_or(y, |factor| y * factor))
     }
 
     /// An RMS norm with its weight.

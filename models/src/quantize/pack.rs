@@ -38,7 +38,7 @@ impl Packer {
     pub fn new(format: Format) -> Self {
         let unpack = |bytes: &[u8]| {
             let mut block = Block::default();
-            format.unpack(bytes, &mut block);
+            format.unpack(bytes, 0, &mut block);
             flatten(&block)
         };
         let zero = unpack(&vec![0; format.block_bytes()]);

@@ -75,7 +75,7 @@ impl Tiles {
                 CHUNK if !coding.minimums => (nested::<0>, 64),
                 CHUNK if coding.group == 32 => (nested::<4>, 64),
                 CHUNK => (nested::<8>, 64),
-                UNIT if coding.nested() => return None,
+                UNIT if coding.paired() => return None,
                 UNIT if coding.minimums => (plain::<true>, 32),
                 UNIT => (plain::<false>, 32),
                 _ => return None,

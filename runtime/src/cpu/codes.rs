@@ -484,6 +484,7 @@ unsafe fn multiply<
             let (Blocks { coding, fields, .. }, mut stream) = (*blocks, *shared_stream);
             let table = WIDE.then_some(blocks.table.unwrap_or_default());
             let records = &*inputs.cast::<[Record; ROWS]>();
+            let paired = WIDE && RUNS == 2 && !NESTED && coding.paired();
             let units = if NESTED { coding.block / UNIT } else { 1 };
             let pairs = (fields.minimums - fields.scales) / (2 * PANEL);
             let (zero, between_halves) = (V::splat(0), if coding.group == 16 { PANEL } else { 0 });
@@ -496,7 +497,7 @@ unsafe fn multiply<
             let mut seeds = inputs.add(offset_of!(Record, seeds)).cast::<i32>();
             let mut unit = weights;
             for index in 0..depth >> coding.block.ilog2() {
-                let (block, mut scales) = (unit, unit.add(fields.scales));
+                let (number, block, mut scales) = (index, unit, unit.add(fields.scales));
                 unit = unit.add(fields.codes);
                 let mut levels = [zero; ROWS];
                 for _ in 0..units {
@@ -519,7 +520,13 @@ unsafe fn multiply<
                                     sum.dot(codes, inputs)
                                 };
                             }
-                            if step + 1 == 8 / RUNS {
+                            if step + 1 == 8 / RUNS && paired {
+                                let own = [V::from_f16(field(block, run * 2 * PANEL)); 2];
+                                for (row, total) in totals.iter_mut().enumerate() {
+                                    *total =
+                                        records[row].finish(number, *total, own, sums[row], None);
+                                }
+                            } else if step + 1 == 8 / RUNS {
                                 let mut scale = V::splat(1);
                                 if NESTED {
                                     scale = V::from_i8(field(scales, 0));
@@ -539,6 +546,9 @@ unsafe fn multiply<
                         },
                     );
                     (quads, seeds, unit) = (quads.add(8), seeds.add(2), unit.add(64 * BITS));
+                }
+                if paired {
+                    continue;
                 }
                 for pair in 0..if NESTED && !WIDE && !V::SHORT_SUMS && blocks.centred {
                     pairs

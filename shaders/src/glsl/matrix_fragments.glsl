@@ -11,7 +11,7 @@ const uint SPAN = ceiling(TILES, SPLIT);
 // As `scaling`, in f16.
 f16vec2 half_scaling(const uint part, Strip strip, const uint group) {
     f16vec2 factors = unpackFloat2x16(factors_of(part, strip, LANE));
-    if (SCALE_BYTES(part) == 0) return factors;
+    if (SCALE_BYTES(part) == 0) return is_paired(part) && group == 1 ? factors.yy : factors;
     uint fields = fields_of(part, strip, LANE, group) ^ 0x80;
     precise f16vec2 whole = raised(fields & 0xff | fields << 8 & 0xff0000, ~0u) - f16vec2(1024 + 128, 1024);
     return factors * whole;

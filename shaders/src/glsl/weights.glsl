@@ -69,6 +69,8 @@ Strip load_strip(const uint part, Cursor cursor, const uint bands, const uint ti
 
 #define strip_at(part, band, tile, lane) load_strip(part, cursor_at(part, band, tile, lane), 0, 0)
 
+#define is_paired(part) (BLOCK(part) == 32 && GROUPS(part) == 2)
+
 // A block's two factors, as f16, and in the low bytes a group's scale and minimum.
 #define factors_of(part, strip, lane) field_of(strip.factors, BLOCK(part) == 32 ? lane : lane / 4, FACTOR_BYTES(part))
 #define fields_of(part, strip, lane, group) \
@@ -78,6 +80,7 @@ Strip load_strip(const uint part, Cursor cursor, const uint bands, const uint ti
 // `scale * (code - OFFSET) - minimum`.
 vec2 scaling(const uint part, Strip strip, uint lane, const uint group) {
     vec2 factors = unpackHalf2x16(factors_of(part, strip, lane));
+    if (is_paired(part)) return vec2(factors[group], 0.0);
     if (SCALE_BYTES(part) > 0) {
         uint fields = fields_of(part, strip, lane, group);
         factors.x *= float(int(fields << 24) >> 24);
