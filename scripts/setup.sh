@@ -11,15 +11,17 @@ say() { echo "==> $*" >&2; }
 fail() { echo "error: $*" >&2 && exit 1; }
 has() { command -v "$1" >/dev/null; }
 
-# once FOLDER KEY MESSAGE COMMAND...: fills FOLDER by COMMAND, unless that has been done for KEY.
+# once FOLDER MESSAGE COMMAND...: fills FOLDER by COMMAND, unless that has been done.
 once() {
-    local folder=$1 key=$2
-    [[ -f $folder/.done && $(<"$folder/.done") == "$key" ]] && return
-    say "$3, in $folder"
+    local folder=$1
+    [[ -f $folder/.done ]] && return
+    say "$2, in $folder"
     rm -rf "$folder" && mkdir -p "$tools"
-    "${@:4}" "$folder" >&2
-    echo "$key" >"$folder/.done"
+    "${@:3}" "$folder" >&2
+    echo 1 >"$folder/.done"
 }
+
+conda_create() { micromamba create --quiet --yes --channel conda-forge --prefix "$@"; }
 
 # need_system_packages [COMMAND...]: those of any build, and these, which are named as their packages.
 need_system_packages() {
@@ -43,7 +45,7 @@ install_cmake() {
 }
 
 need_cmake() {
-    cmake --version &>/dev/null || once "$tools/cmake" 1 "installing cmake and ninja" install_cmake
+    cmake --version &>/dev/null || once "$tools/cmake" "installing cmake and ninja" install_cmake
 }
 
 build_shaderc() {
@@ -51,6 +53,14 @@ build_shaderc() {
     (cd "$root" && cargo build --locked --release -p shaderc-sys --target-dir "$1/build")
     mv "$1"/build/release/build/shaderc-sys/*/out/lib/libshaderc_combined.a "$1"
     rm -r "$1/build"
+}
+
+# This release is close to the one that shaderc-sys bundles.
+install_conda_shaderc() {
+    conda_create "$1" shaderc=2025.3 patchelf
+    # Programs name a library by its soname, so with this one they need no search path.
+    mkdir "$1/link" && cp "$1/lib/libshaderc.so" "$1/link"
+    "$1/bin/patchelf" --set-soname "$1/lib/libshaderc.so.1" "$1/link/libshaderc.so"
 }
 
 # Cargo would build shaderc again for each profile and each clone. An override of its build script
@@ -61,17 +71,23 @@ need_shaderc() {
         grep -q shaderc "$config" || need_cmake
         return
     fi
-    local version folder
+    local version folder libraries
     version=$(grep -A 1 '^name = "shaderc-sys"' "$root/Cargo.lock" | tail -n 1 | cut -d '"' -f 2)
     folder=$tools/shaderc-$version
-    [[ -f $folder/.done ]] || rm -f "$config"
-    once "$folder" 1 "building the shader compiler, which takes some minutes" build_shaderc
+    if has micromamba && [[ ! -f $folder/.done ]]; then
+        once "$tools/shaderc-conda" "installing the shader compiler" install_conda_shaderc
+        folder=$tools/shaderc-conda/link libraries='"dylib=shaderc"'
+    else
+        [[ -f $folder/.done ]] || rm -f "$config"
+        once "$folder" "building the shader compiler, which takes some minutes" build_shaderc
+        libraries='"static=shaderc_combined", "dylib=stdc++"'
+    fi
     mkdir -p "$root/.cargo"
     cat >"$config" <<END
 $mark
 [target.$(rustc --print host-tuple).shaderc]
 rustc-link-search = ['native=$folder']
-rustc-link-lib = ["static=shaderc_combined", "dylib=stdc++"]
+rustc-link-lib = [$libraries]
 END
 }
 
@@ -93,27 +109,33 @@ need_kiln() {
 install_python() {
     if has micromamba; then
         # PyPI's build of PyTorch brings gigabytes of CUDA with it.
-        micromamba create --quiet --yes --prefix "$1" --channel conda-forge python=3.12 pip pytorch-cpu
+        conda_create "$1" python=3.12 pip pytorch-cpu
     else
         python3 -m venv "$1"
     fi
+}
+
+install_requirements() {
+    say "installing the packages of tests/requirements.txt"
     need_cmake
     # llama.cpp is built for AVX2, since its AMX code crashes when GCC 12 compiles it. Naming the
     # compilers keeps conda's Python from passing on flags that hide the system's libraries.
     CC=cc CXX=c++ CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF" \
-        "$1/bin/python" -m pip install --quiet -r "$root/tests/requirements.txt"
+        "$1/bin/python" -m pip install --quiet -r "$root/tests/requirements.txt" >&2
+    cp "$root/tests/requirements.txt" "$1"
 }
 
-# Exports the Python of the tests as KILN_PYTHON.
+# Exports the Python of the tests as KILN_PYTHON. New requirements update it in place.
 need_python() {
-    [[ ${KILN_PYTHON:-} ]] || once "$tools/python" "$(<"$root/tests/requirements.txt")" \
-        "installing the packages of tests/requirements.txt" install_python
+    if [[ ! ${KILN_PYTHON:-} ]]; then
+        once "$tools/python" "installing a Python for the tests" install_python
+        cmp -s {"$root/tests","$tools/python"}/requirements.txt || install_requirements "$tools/python"
+    fi
     export KILN_PYTHON=${KILN_PYTHON:-$tools/python/bin/python}
 }
 
 install_conda_lavapipe() {
-    micromamba create --quiet --yes --prefix "$1" --channel conda-forge \
-        'mesa-lavapipe=26' vulkan-validation-layers libvulkan-loader
+    conda_create "$1" 'mesa-lavapipe=26' vulkan-validation-layers libvulkan-loader
 }
 
 # Unpacks Debian's packages, with the dependencies that the system lacks, as conda lays them out.
@@ -138,7 +160,7 @@ need_lavapipe() {
     if [[ ! $prefix ]]; then
         has micromamba && source=conda
         prefix=$tools/lavapipe-$source
-        once "$prefix" 1 "installing lavapipe and the validation layers" "install_${source}_lavapipe"
+        once "$prefix" "installing lavapipe and the validation layers" "install_${source}_lavapipe"
     fi
     local drivers=("$prefix"/share/vulkan/icd.d/lvp_icd*.json)
     export VK_DRIVER_FILES=${drivers[0]} VK_LAYER_PATH=$prefix/share/vulkan/explicit_layer.d
