@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use tensorkiln_ir::{Bucket, Buffer, Config, Device, Extent, Home, Plan, Schedule, Step, Target};
 
+use crate::arena::Arena;
 use crate::schedule::{Action, Timeline};
 
 /// `selected` gives a task's entry of the plan's kernels, and its configuration.
@@ -81,34 +82,17 @@ pub(crate) fn allocate<'c>(
         .filter(|&place| buffers[place].home == Home::Scratch(0))
         .collect();
     scratch.sort_by_key(|&place| Reverse(size(&buffers[place])));
-    let mut taken: HashMap<(Device, usize), Vec<Range<usize>>> = HashMap::new();
+    let mut arenas = HashMap::new();
     for place in scratch {
         let (device, size) = (buffers[place].device, size(&buffers[place]));
-        let life = lives[&place].clone().map(|level| (device, level));
-        let mut neighbours: Vec<&Range<usize>> = life
-            .clone()
-            .filter_map(|key| taken.get(&key))
-            .flatten()
-            .collect();
-        neighbours.sort_by_key(|range| range.start);
         let span = match device {
             Device::Vulkan(gpu) => target.gpus[gpu].span(),
             Device::Cpu => usize::MAX,
         };
-        let within_a_span = |offset: usize| match offset % span + size > span {
-            true => offset.next_multiple_of(span),
-            false => offset,
-        };
-        let past = |offset: usize, range: &&Range<usize>| {
-            if range.start < offset + size {
-                within_a_span(offset.max(range.end))
-            } else {
-                offset
-            }
-        };
-        let offset = neighbours.iter().fold(0, past);
-        life.for_each(|key| taken.entry(key).or_default().push(offset..offset + size));
-        buffers[place].home = Home::Scratch(offset);
+        let arena = arenas
+            .entry(device)
+            .or_insert_with(|| Arena::new(timeline.levels.len(), span));
+        buffers[place].home = Home::Scratch(arena.take(size, lives[&place].clone()));
     }
     Schedule {
         bucket: bucket.clone(),

@@ -10,11 +10,12 @@
 //! | `select` | asks the backends how to run each distinct kernel |
 //! | `place` | gives each kernel a device |
 //! | `schedule` | adds transfers, and finds the barriers from the hazards |
-//! | `allocate` | gives scratch buffers their offsets, from live ranges |
+//! | `allocate`, `arena` | gives scratch buffers their offsets, from live ranges |
 //! | `task`, `shape` | what the passes hand each other, and facts about shapes |
 #![forbid(unsafe_code)]
 
 mod allocate;
+mod arena;
 mod element;
 mod fuse;
 mod merge;
