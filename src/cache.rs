@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{env, io};
 
-use crate::compile::PendingFile;
+use crate::models::PendingFile;
 use crate::runtime::artifact::{self, Contents};
 use crate::{Artifact, Error, Progress, Result, size};
 
@@ -131,7 +131,7 @@ impl Cache {
         self.shrink(room)?;
         // It is not synced: after a crash, the checksum tells whether it reached the disk.
         let file = PendingFile::new(path)?;
-        contents.write(file.0.as_file(), &progress.packing())?;
+        contents.write(file.file(), &progress.packing())?;
         file.finish(path)?;
         Artifact::open(path)
     }

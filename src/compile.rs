@@ -7,6 +7,7 @@ use tensorkiln_codegen as codegen;
 
 use crate::ir::language::Limits;
 use crate::ir::{Constant, Graph, Op, Plan, Program, Target, Weights};
+use crate::models::PendingFile;
 use crate::runtime::artifact::{self, Contents, Origin};
 use crate::{Artifact, Error, Options, Result, Source};
 
@@ -199,8 +200,8 @@ impl Compiler {
             ..contents
         };
         let save = |contents: Contents<'_>| {
-            contents.write(file.0.as_file(), &self.progress.packing())?;
-            file.0.as_file().sync_all()?;
+            contents.write(file.file(), &self.progress.packing())?;
+            file.file().sync_all()?;
             Ok(file.finish(path)?)
         };
         let saved = match self.stored {
@@ -224,34 +225,4 @@ pub(crate) fn hash(graph: &Graph, weights: &dyn Weights) -> Result<String, artif
         }
     }
     Ok(hasher.finalize().to_string())
-}
-
-/// A file that takes its name only when it is whole, and is removed if it is dropped before.
-pub(crate) struct PendingFile(pub(crate) tempfile::NamedTempFile);
-
-impl PendingFile {
-    pub(crate) const SUFFIX: &str = ".kiln-partial";
-
-    pub(crate) fn new(path: &Path) -> std::io::Result<Self> {
-        if path.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(std::io::Error::other("this is not a plain file"));
-        }
-        let folder = std::path::absolute(path)?;
-        // What a killed process leaves is not hidden, and says what it was to become.
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let prefix = format!("{name:.48}.");
-        let create = |path: &Path| std::fs::File::create_new(path);
-        let file = (tempfile::Builder::new()
-            .prefix(&prefix)
-            .suffix(Self::SUFFIX))
-        .make_in(folder.parent().unwrap_or(&folder), create);
-        Ok(PendingFile(file?))
-    }
-
-    pub(crate) fn finish(self, path: &Path) -> std::io::Result<()> {
-        self.0
-            .persist(path)
-            .map(drop)
-            .map_err(|failed| failed.error)
-    }
 }

@@ -14,6 +14,7 @@
 //! | [`vocabulary`] | tokenizers and chat templates |
 //! | [`embedding`], [`vision`], [`speech`] | what those tasks need beside a graph |
 //! | `quantize/` | writes GGUF files with smaller weights |
+//! | `pending` | files that appear whole or not at all |
 
 mod architectures;
 mod blocks;
@@ -26,6 +27,7 @@ pub mod gguf;
 mod hub;
 mod metadata;
 mod model;
+mod pending;
 mod quantize;
 pub mod speech;
 mod tensors;
@@ -35,5 +37,6 @@ pub mod vocabulary;
 use config::Config;
 pub use error::{Error, Result};
 pub use model::Model;
+pub use pending::PendingFile;
 pub use quantize::Mix;
 pub use tensors::{Stored, Tensors};

@@ -15,7 +15,7 @@ use tensorkiln_ir::{DType, Type};
 
 use crate::architectures::Body;
 use crate::tensors::encode_floats;
-use crate::{Error, Model, Result, Stored, gguf, vocabulary};
+use crate::{Error, Model, PendingFile, Result, Stored, gguf, vocabulary};
 pub use mix::Mix;
 
 /// The elements that a thread encodes at a time, which are whole blocks of any format.
@@ -31,9 +31,6 @@ impl Model {
         if self.files().iter().any(|file| same(file)) {
             return Err(Error::file(path, "this is the model that is being read"));
         }
-        if path.exists() && !path.is_file() {
-            return Err(Error::file(path, "this is not a regular file"));
-        }
         let tensors = &self.gguf.tensors.0;
         let types = mix.types(self);
         let metadata = self.metadata_for(mix)?;
@@ -42,13 +39,8 @@ impl Model {
         let total = tensors.values().map(|stored| stored.ty.count()).sum();
 
         let write = || -> io::Result<()> {
-            let mut builder = tempfile::Builder::new();
-            #[cfg(unix)]
-            builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-            let folder = std::path::absolute(path)?.with_file_name("");
-            builder.prefix(path.file_name().unwrap_or_default());
-            let file = builder.suffix(".partial").tempfile_in(folder)?;
-            let mut out = BufWriter::new(file.as_file());
+            let file = PendingFile::new(path)?;
+            let mut out = BufWriter::new(file.file());
             let padding = |length: usize| vec![0; length.next_multiple_of(alignment) - length];
             out.write_all(&[&header[..], &padding(header.len())].concat())?;
             let mut done = 0;
@@ -62,7 +54,7 @@ impl Model {
                 out.write_all(&padding(ty.bytes()))?;
             }
             out.into_inner()?.sync_all()?;
-            Ok(file.persist(path).map(drop)?)
+            file.finish(path)
         };
         write().map_err(|error| Error::file(path, error))
     }

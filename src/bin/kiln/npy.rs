@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Read, Write};
+use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -11,6 +11,7 @@ use half::{bf16, f16};
 use npyz::{Endianness, NpyHeader, TypeChar, WriterBuilder};
 use tensorkiln::Source;
 use tensorkiln::ir::{DType, Graph, Op};
+use tensorkiln::models::PendingFile;
 
 /// `NAME=FILE` on the command line.
 #[derive(Clone)]
@@ -157,16 +158,20 @@ pub fn set_weights(source: &mut Source, graph: &Graph, files: &[Named]) -> Resul
 pub struct Writer {
     path: PathBuf,
     dtype: DType,
-    file: BufWriter<tempfile::NamedTempFile>,
+    file: PendingFile,
 }
 
 impl Writer {
     /// Starts `NAME.npy` in `folder`. numpy has no `bf16`, so that is widened to `f32`.
     pub fn new(folder: &Path, name: &str, dtype: DType, shape: &[usize]) -> Result<Writer> {
-        let create = |path: &Path| File::create_new(path);
-        let file = std::fs::create_dir_all(folder)
-            .and_then(|()| tempfile::Builder::new().make_in(folder, create));
-        let mut file = BufWriter::new(file.with_context(|| folder.display().to_string())?);
+        // A name is the graph's to choose, and must not lead out of the folder.
+        let name = name
+            .replace('%', "%25")
+            .replace('/', "%2F")
+            .replace('\\', "%5C");
+        let path = folder.join(format!("{name}.npy"));
+        let file = std::fs::create_dir_all(folder).and_then(|()| PendingFile::new(&path));
+        let file = file.with_context(|| folder.display().to_string())?;
         let spelled = match dtype {
             DType::I32 => "<i4",
             DType::F16 => "<f2",
@@ -175,32 +180,24 @@ impl Writer {
         npyz::WriteOptions::new_header_only()
             .dtype(npyz::DType::Plain(spelled.parse()?))
             .shape(&Vec::from_iter(shape.iter().map(|&length| length as u64)))
-            .writer(&mut file)
+            .writer(file.file())
             .write_header_only()?;
-        // A name is the graph's to choose, and must not lead out of the folder.
-        let name = name
-            .replace('%', "%25")
-            .replace('/', "%2F")
-            .replace('\\', "%5C");
-        let path = folder.join(format!("{name}.npy"));
         Ok(Writer { path, dtype, file })
     }
 
     /// Adds elements.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        let written = match self.dtype {
-            DType::BF16 => (bytes.as_chunks().0.iter())
-                .try_for_each(|&[low, high]| self.file.write_all(&[0, 0, low, high])),
-            _ => self.file.write_all(bytes),
+        let widened = |&[low, high]: &[u8; 2]| [0, 0, low, high];
+        let bytes = match self.dtype {
+            DType::BF16 => &Vec::from_iter(bytes.as_chunks().0.iter().flat_map(widened)),
+            _ => bytes,
         };
+        let written = self.file.file().write_all(bytes);
         written.with_context(|| self.path.display().to_string())
     }
 
     pub fn finish(self) -> Result<()> {
-        let file = self.file.into_inner().map_err(std::io::Error::from);
-        let named = file.and_then(|file| Ok(file.persist(&self.path)?));
-        named
-            .map(drop)
-            .with_context(|| self.path.display().to_string())
+        let named = self.file.finish(&self.path);
+        named.with_context(|| self.path.display().to_string())
     }
 }
