@@ -21,6 +21,8 @@ use tensorkiln_shaders::VulkanBackend;
 
 pub use constants::fill;
 pub use tensorkiln_shaders::{candidates, signature};
+#[cfg(feature = "vulkan")]
+pub use vulkan::spirv;
 
 /// Whether this build can generate code for Vulkan. Any build can lower for it.
 pub const VULKAN: bool = cfg!(feature = "vulkan");

@@ -12,30 +12,25 @@ static COMPILER: LazyLock<Result<Compiler, String>> =
 
 pub(crate) fn compile(selected: &Selected, gpu: &Gpu) -> Result<Code, String> {
     let sources = tensorkiln_shaders::sources(selected, gpu).map_err(|refusal| refusal.0)?;
-    let compiler = COMPILER.as_ref()?;
-    let launches: Result<_, _> = sources
-        .iter()
-        .map(|source| launch(compiler, source))
-        .collect();
-    launches
-        .map(Code::Vulkan)
-        .map_err(|error| error.to_string())
+    let launch = |source: &Source| {
+        Ok(Launch {
+            spirv: spirv(&source.glsl)?,
+            groups: source.groups,
+            chained: source.chained,
+        })
+    };
+    let launches: Result<_, _> = sources.iter().map(launch).collect();
+    launches.map(Code::Vulkan)
 }
 
-/// Drivers optimize for themselves, so shaderc's optimizer would only take time.
-fn launch(compiler: &Compiler, source: &Source) -> Result<Launch, shaderc::Error> {
-    let mut options = CompileOptions::new()?;
-    options.set_target_env(TargetEnv::Vulkan, EnvVersion::Vulkan1_2 as u32);
-    let compiled = compiler.compile_into_spirv(
-        &source.glsl,
-        ShaderKind::Compute,
-        "kernel",
-        "main",
-        Some(&options),
-    )?;
-    Ok(Launch {
-        spirv: compiled.as_binary().to_vec(),
-        groups: source.groups,
-        chained: source.chained,
-    })
+/// A compute shader's SPIR-V, or what the compiler said of it.
+pub fn spirv(glsl: &str) -> Result<Vec<u32>, String> {
+    let compiler = COMPILER.as_ref()?;
+    // Drivers optimize for themselves, so shaderc's optimizer would only take time.
+    let compiled = CompileOptions::new().and_then(|mut options| {
+        options.set_target_env(TargetEnv::Vulkan, EnvVersion::Vulkan1_2 as u32);
+        compiler.compile_into_spirv(glsl, ShaderKind::Compute, "kernel", "main", Some(&options))
+    });
+    let compiled = compiled.map_err(|error| error.to_string())?;
+    Ok(compiled.as_binary().to_vec())
 }

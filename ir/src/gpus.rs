@@ -86,6 +86,7 @@ pub(crate) fn arc() -> Gpu {
 pub(crate) fn apple() -> Gpu {
     Gpu {
         name: "Apple M series (untested)".into(),
+        unified: true,
         units: 8,
         bandwidth: 68,
         gigaflops: 2_600,
@@ -128,6 +129,7 @@ fn phone() -> Gpu {
     Gpu {
         memory: 2 << 30,
         max_threads: 512,
+        unified: true,
         bandwidth: 50,
         gigaflops: 1_000,
         ..common()

@@ -206,27 +206,19 @@ impl Plan {
 
     /// The scratch memory that `device` needs for any schedule.
     pub fn scratch_bytes(&self, device: Device) -> usize {
-        self.arena_bytes(device, |home| {
-            if let Home::Scratch(at) = home {
-                Some(at)
-            } else {
-                None
-            }
-        })
+        self.arena_bytes(device, Home::Scratch)
     }
 
     /// The size of the counters that `device` needs for any schedule.
     pub fn counter_bytes(&self, device: Device) -> usize {
-        self.arena_bytes(device, |home| {
-            if let Home::Counters(at) = home {
-                Some(at)
-            } else {
-                None
-            }
-        })
+        self.arena_bytes(device, Home::Counters)
     }
 
-    fn arena_bytes(&self, device: Device, offset: fn(Home) -> Option<usize>) -> usize {
+    fn arena_bytes(&self, device: Device, arena: fn(usize) -> Home) -> usize {
+        let offset = move |home| match home {
+            Home::Scratch(at) | Home::Counters(at) if home == arena(at) => Some(at),
+            _ => None,
+        };
         let ends = self.schedules.iter().flat_map(|schedule| {
             let buffers = schedule
                 .buffers

@@ -100,6 +100,8 @@ pub struct Gpu {
     /// Whether all workgroups of a dispatch start before any of the next. Vulkan does not promise
     /// it; where it is known, short dispatches wait for each other with no barrier between them.
     pub in_order: bool,
+    /// Whether it shares the host's memory, so that kernels use inputs and outputs where they are.
+    pub unified: bool,
     /// How many multiprocessors there are to fill.
     pub units: usize,
     /// How fast memory is read, in GB/s.
@@ -138,6 +140,7 @@ impl Default for Gpu {
             fragments: false,
             bf16: false,
             in_order: false,
+            unified: false,
             units: 16,
             bandwidth: 40,
             gigaflops: 400,

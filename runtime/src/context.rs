@@ -49,30 +49,33 @@ enum Segment {
 impl Context {
     pub(crate) fn new(executable: Executable) -> Result<Self, Error> {
         let plan = executable.plan();
-        let memory = |ports: &[Port]| {
-            let bytes = |port: &Port| usize::from(port.device == Device::Cpu) * port.ty.bytes();
+        let session = |resident| vulkan::Session::new(resident, plan);
+        let gpus = executable.0.gpus.iter().cloned().map(session);
+        let gpus: Vec<_> = gpus.collect::<Result<_, _>>()?;
+        let memory = |ports: &[Port], home: fn(usize) -> Home| {
+            let memory = |(index, port): (usize, &Port)| {
+                let bytes = usize::from(port.device == Device::Cpu) * port.ty.bytes();
+                match gpus.iter().find_map(|gpu| gpu.port(home(index))) {
+                    // SAFETY: the session has made it for this port, and the context keeps both.
+                    Some(address) => Ok(unsafe { Memory::borrowed(address, bytes) }),
+                    None => Memory::new(bytes),
+                }
+            };
             ports
                 .iter()
-                .map(bytes)
-                .map(Memory::new)
-                .collect::<Result<Vec<_>, _>>()
+                .enumerate()
+                .map(memory)
+                .collect::<Result<_, _>>()
         };
-        let session = |resident| vulkan::Session::new(resident, plan);
         Ok(Context {
             host: Host {
-                inputs: memory(&plan.inputs)?,
-                outputs: memory(&plan.outputs)?,
-                states: memory(&plan.states)?,
+                inputs: memory(&plan.inputs, Home::Input)?,
+                outputs: memory(&plan.outputs, Home::Output)?,
+                states: memory(&plan.states, Home::State)?,
                 scratch: Memory::new(plan.scratch_bytes(Device::Cpu))?,
                 counters: Memory::new(plan.counter_bytes(Device::Cpu))?,
             },
-            gpus: executable
-                .0
-                .gpus
-                .iter()
-                .cloned()
-                .map(session)
-                .collect::<Result<_, _>>()?,
+            gpus,
             prepared: plan.schedules.iter().map(|_| None).collect(),
             lengths: vec![0; plan.symbols.len()],
             canceller: None,

@@ -1,9 +1,10 @@
 //! Host memory: a program's mapped weights, and a context's buffers.
 
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use memmap2::{Mmap, MmapOptions, MmapRaw};
+use memmap2::{Mmap, MmapMut, MmapRaw};
 use tensorkiln_ir::Plan;
 
 use crate::Error;
@@ -55,30 +56,49 @@ impl Weights {
     }
 }
 
-/// Zeroed memory that kernels reach by address. Pages that are never touched cost nothing.
+/// Zeroed memory, aligned as a file's pages are. Pages that are never touched cost nothing.
+pub(crate) fn anonymous(bytes: usize) -> io::Result<MmapMut> {
+    let map = MmapMut::map_anon(bytes)?;
+    // Small buffers would waste most of a huge page. The advice may fail without harm.
+    #[cfg(target_os = "linux")]
+    let _ = (bytes >= 8 << 20).then(|| map.advise(memmap2::Advice::HugePage));
+    Ok(map)
+}
+
+/// Zeroed memory that kernels reach by address.
 #[derive(Debug)]
 pub(crate) struct Memory {
-    map: MmapRaw,
+    address: *mut u8,
     bytes: usize,
+    /// Unless the memory is a GPU's.
+    _map: Option<MmapRaw>,
 }
 
 impl Memory {
     pub(crate) fn new(bytes: usize) -> Result<Self, Error> {
         // Vector loads may run past the end of a buffer.
-        let map = MmapOptions::new().len(bytes + Plan::ALIGNMENT).map_anon();
+        let map = anonymous(bytes + Plan::ALIGNMENT).map(MmapRaw::from);
         let map =
             map.map_err(|error| Error::Memory(format!("{bytes} bytes on the host: {error}")))?;
-        // Small buffers would waste most of a huge page. The advice may fail without harm.
-        #[cfg(target_os = "linux")]
-        let _ = (bytes >= 8 << 20).then(|| map.advise(memmap2::Advice::HugePage));
         Ok(Memory {
-            map: map.into(),
+            address: map.as_mut_ptr(),
             bytes,
+            _map: Some(map),
         })
     }
 
+    /// # Safety
+    /// The memory outlives every use of this, and is zeroed, aligned and padded as `new` has it.
+    pub(crate) unsafe fn borrowed(address: *mut u8, bytes: usize) -> Self {
+        Memory {
+            address,
+            bytes,
+            _map: None,
+        }
+    }
+
     pub(crate) fn address(&self) -> *mut u8 {
-        self.map.as_mut_ptr()
+        self.address
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

@@ -178,10 +178,11 @@ impl<'c> Checker<'c> {
 
     /// A summary if all is well, or else everything that is wrong.
     fn check(&mut self, machine: &Machine) -> Result<String, String> {
-        let compiled = self.compile(machine)?;
+        let mut compiled = self.compile(machine)?;
+        let mut faults = plan::faults(&compiled.program.plan);
+        faults.extend(spirv::faults(&compiled.program));
+        (machine.emulate)(&mut compiled.program);
         let program = &compiled.program;
-        let mut faults = plan::faults(&program.plan);
-        faults.extend(spirv::faults(program));
         let on_cpu = (program.plan.kernels.iter()).any(|kernel| kernel.device == Device::Cpu);
         if on_cpu && !machine.target.gpus.is_empty() && !machine.spills {
             faults.push(format!("work went to the CPU: {:?}", program.plan.notes));

@@ -26,5 +26,7 @@ mod ops;
 mod placement;
 mod random;
 mod recurrence;
+#[cfg(feature = "vulkan")]
+mod subgroups;
 mod support;
 mod transformer;

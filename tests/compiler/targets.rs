@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::sync::LazyLock;
 
-use tensorkiln_ir::{Gpu, Target};
+use tensorkiln_ir::{Gpu, Program, Target};
 use tensorkiln_runtime::vulkan::{Kind, devices};
 
 #[derive(Clone)]
@@ -14,6 +14,8 @@ pub struct Machine {
     pub takes_turns: bool,
     /// Whether its GPU is too small for some work, which may then go to the CPU.
     pub spills: bool,
+    /// Makes a program that the device at hand can run, where it lacks something of the target.
+    pub emulate: fn(&mut Program),
 }
 
 impl Machine {
@@ -23,6 +25,7 @@ impl Machine {
             target,
             takes_turns: false,
             spills: false,
+            emulate: |_| {},
         }
     }
 
@@ -66,6 +69,7 @@ pub type Reduction = fn(&mut Gpu);
 pub const REDUCTIONS: &[(&str, Reduction)] = &[
     ("no-fragments", |gpu| gpu.fragments = false),
     ("no-chains", |gpu| gpu.in_order = false),
+    ("not-unified", |gpu| gpu.unified = false),
     ("no-coopmat", no_coopmat),
     ("no-dot", |gpu| gpu.integer_dot = false),
     ("no-subgroups", |gpu| {

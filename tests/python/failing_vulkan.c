@@ -1,7 +1,9 @@
 /* Stands in for the Vulkan loader at REAL_LOADER. It makes call number FAIL_AT fail, and at exit
  * writes to REPORT the name of that call, the number of objects that were never destroyed, the
- * number of command buffers that were recorded, and the MiB that were allocated and not imported.
- * With DISCRETE set, every device claims to be a graphics card. */
+ * number of command buffers that were recorded, the MiB that were allocated and not imported, and
+ * the KiB of all copies that were recorded.
+ * With KIND set, every device claims to be of that VkPhysicalDeviceType, and to have its first heap
+ * twice. It lacks the extension that WITHOUT names. */
 
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -28,6 +30,7 @@ enum { OUT_OF_HOST_MEMORY = -1, OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4 };
     X(BindBufferMemory, OUT_OF_DEVICE_MEMORY, 0)                    \
     X(AllocateCommandBuffers, OUT_OF_DEVICE_MEMORY, 0)              \
     X(BeginCommandBuffer, OUT_OF_DEVICE_MEMORY, 0)                  \
+    X(CmdCopyBuffer, 0, 0)                                          \
     X(EndCommandBuffer, OUT_OF_DEVICE_MEMORY, 0)                    \
     X(QueueSubmit, DEVICE_LOST, 0) X(WaitSemaphores, DEVICE_LOST, 0)
 
@@ -37,7 +40,7 @@ typedef int (*Function)(PARAMETERS);
 typedef void *(*Finder)(void *, const char *);
 
 static atomic_int calls, alive, recorded;
-static atomic_long allocated;
+static atomic_long allocated, copied;
 static const char *failed = "none";
 
 /* How VkMemoryAllocateInfo begins. The structures of its chain have the first two fields. */
@@ -54,6 +57,16 @@ static long own_bytes(const struct Allocation *allocation) {
     return allocation->size;
 }
 
+struct Extension {
+    char name[256];
+    int version;
+};
+
+static void hide(struct Extension *extensions, int count) {
+    for (int at = 0; extensions && getenv("WITHOUT") && at < count; at++)
+        if (!strcmp(extensions[at].name, getenv("WITHOUT"))) extensions[at].name[0] = '_';
+}
+
 static int call(Function real, const char *name, int error, int objects, PARAMETERS) {
     if (error && ++calls == atoi(getenv("FAIL_AT"))) {
         failed = name;
@@ -64,7 +77,10 @@ static int call(Function real, const char *name, int error, int objects, PARAMET
     alive += objects;
     recorded += !strcmp(name, "EndCommandBuffer");
     if (!strcmp(name, "AllocateMemory")) allocated += own_bytes(b);
-    return real(a, b, c, d, e, f);
+    if (!strcmp(name, "CmdCopyBuffer")) copied += ((long *)e)[2];
+    int result = real(a, b, c, d, e, f);
+    if (!strcmp(name, "EnumerateDeviceExtensionProperties")) hide(d, *(int *)c);
+    return result;
 }
 
 #define WRAPPER(name, error, objects)                                      \
@@ -75,10 +91,22 @@ static int call(Function real, const char *name, int error, int objects, PARAMET
 FUNCTIONS(WRAPPER)
 
 static void (*real_properties)(void *, int *);
-static void discrete_properties(void *device, int *properties) {
-    enum { DEVICE_TYPE = 4, DISCRETE_GPU = 2 };
+static void other_properties(void *device, int *properties) {
+    enum { DEVICE_TYPE = 4 };
     real_properties(device, properties);
-    properties[DEVICE_TYPE] = DISCRETE_GPU;
+    properties[DEVICE_TYPE] = atoi(getenv("KIND"));
+}
+
+/* VkPhysicalDeviceMemoryProperties. */
+struct Memory {
+    int types[65], heap_count;
+    struct { long size, flags; } heaps[16];
+};
+
+static void (*real_memory)(void *, struct Memory *);
+static void other_memory(void *device, struct Memory *memory) {
+    real_memory(device, memory);
+    memory->heaps[memory->heap_count++] = memory->heaps[0];
 }
 
 static Finder find_for_device;
@@ -90,8 +118,10 @@ static void *wrap(const char *wanted, void *found) {
     FUNCTIONS(REPLACE)
     if (found && !strcmp(wanted, "vkGetDeviceProcAddr"))
         return find_for_device = found, get_device_address;
-    if (found && getenv("DISCRETE") && !strcmp(wanted, "vkGetPhysicalDeviceProperties"))
-        return real_properties = found, discrete_properties;
+    if (found && getenv("KIND") && !strcmp(wanted, "vkGetPhysicalDeviceProperties"))
+        return real_properties = found, other_properties;
+    if (found && getenv("KIND") && !strcmp(wanted, "vkGetPhysicalDeviceMemoryProperties"))
+        return real_memory = found, other_memory;
     return found;
 }
 
@@ -106,6 +136,6 @@ void *vkGetInstanceProcAddr(void *instance, const char *wanted) {
 
 __attribute__((destructor)) static void report(void) {
     FILE *file = fopen(getenv("REPORT"), "w");
-    fprintf(file, "%s %d %d %ld", failed, alive, recorded, allocated >> 20);
+    fprintf(file, "%s %d %d %ld %ld", failed, alive, recorded, allocated >> 20, copied >> 10);
     fclose(file);
 }

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import subprocess
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ GRAPH = """
 %y = matmul %x %w
 output "y" = %y
 """
+INTEGRATED, DISCRETE = {"KIND": "1"}, {"KIND": "2"}
 
 
 @pytest.fixture
@@ -60,6 +62,7 @@ def variables(tmp_path):
     return {
         "REAL_LOADER": next(path for path in mapped if "/libvulkan.so" in path),
         "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}",
+        "FAIL_AT": "0",
         "REPORT": str(tmp_path / "report"),
         # The layers would double the time, and cannot see the calls that fail.
         "KILN_VALIDATE": "0",
@@ -67,7 +70,7 @@ def variables(tmp_path):
 
 
 def test_auto_takes_a_card_and_leaves_it_if_it_fails(evaluate, variables, tmp_path):
-    variables |= {"DISCRETE": "1", "FAIL_AT": "0"}
+    variables |= DISCRETE
     assert "takes vulkan:0" in attempt("devices", env=os.environ | variables).stdout
     for number in range(1, 40):
         result = evaluate("auto", variables | {"FAIL_AT": str(number)})
@@ -77,6 +80,8 @@ def test_auto_takes_a_card_and_leaves_it_if_it_fails(evaluate, variables, tmp_pa
 
 
 def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables, tmp_path):
+    # A card takes the most calls, since its weights are staged.
+    variables |= DISCRETE
     refused = set()
     for number in itertools.count(1):
         result = evaluate("vulkan", variables | {"FAIL_AT": str(number)})
@@ -124,21 +129,62 @@ def test_what_a_gpu_cannot_hold_runs_on_the_cpu_with_one_line(chain, figure, rea
 
 def test_a_slow_gpu_gets_more_and_shorter_submissions(chain, variables, tmp_path):
     def submissions(gigaflops):
-        chain(f"gigaflops = {gigaflops}", variables | {"FAIL_AT": "0"})
+        chain(f"gigaflops = {gigaflops}", variables)
         return int((tmp_path / "report").read_text().split()[2])
 
     assert submissions(1) > submissions(10_000)
 
 
-@pytest.mark.parametrize("card", [False, True], ids=["shared memory", "card"])
-def test_only_a_card_gets_a_copy_of_the_weights(card, variables, tmp_path):
-    """They are several times what is staged at once."""
+@pytest.mark.parametrize(
+    ("device", "allocates", "copies"),
+    [
+        (INTEGRATED, False, False),
+        (INTEGRATED | {"WITHOUT": "VK_EXT_external_memory_host"}, True, False),
+        (DISCRETE, True, True),
+    ],
+    ids=["imported", "unified", "card"],
+)
+def test_only_a_card_copies_weights_and_ports(device, allocates, copies, variables, tmp_path):
+    """The weights are 64 MiB, several times what is staged at once, and each port is 16 KiB."""
     graph = GRAPH.replace("[4,", "[4096,").replace("32]", "4096]")
     (tmp_path / "graph.txt").write_text(graph)
     np.save(tmp_path / "x.npy", np.ones((1, 4096)))
     np.save(tmp_path / "w.npy", np.diag(np.arange(4096, dtype=np.float32)))
     arguments = ["eval", "graph.txt", "--input=x=x.npy", "--weight=w=w.npy", "-o", "."]
-    variables |= {"FAIL_AT": "0"} | ({"DISCRETE": "1"} if card else {})
-    kiln(*arguments, "--device=vulkan", cwd=tmp_path, env=os.environ | variables)
+    kiln(*arguments, cwd=tmp_path, env=os.environ | variables | device)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy")[0], np.arange(4096))
-    assert (int((tmp_path / "report").read_text().split()[3]) >= 64) == card
+    *_, allocated, copied = (tmp_path / "report").read_text().split()
+    assert (int(allocated) // 64, int(copied)) == (allocates, copies * (65536 + 32))
+
+
+def described(variables):
+    options = dict(env=os.environ | variables)
+    [gpu] = tomllib.loads(kiln("devices", "--toml", "--device=vulkan", **options))["gpus"]
+    return gpu
+
+
+def test_two_heaps_of_an_integrated_gpu_count_once(variables):
+    variables |= {"WITHOUT": "VK_EXT_memory_budget"}
+    assert described(variables | INTEGRATED)["memory"] == described(variables)["memory"]
+
+
+def test_a_subgroup_size_that_cannot_be_pinned_is_not_used(evaluate, variables):
+    assert "subgroup" in described(variables)
+    variables |= {"WITHOUT": "VK_EXT_subgroup_size_control"}
+    assert "subgroup" not in described(variables)
+    assert evaluate("vulkan", variables).returncode == 0
+
+
+def test_a_cpu_quota_limits_the_threads(evaluate, tmp_path):
+    source = Path(__file__).with_name("mock_cgroup.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "mock.so"], check=True)
+    (tmp_path / "cgroup").write_text("1:cpu:/mock\n")
+    (tmp_path / "mountinfo").write_text(f"1 1 0:1 /mock {tmp_path} rw - cgroup cgroup rw,cpu\n")
+    (tmp_path / "cpu.cfs_period_us").write_text("100000")
+
+    def workers(cores):
+        (tmp_path / "cpu.cfs_quota_us").write_text(f"{cores}00000")
+        variables = {"LD_PRELOAD": str(tmp_path / "mock.so"), "RAYON_NUM_THREADS": "1"}
+        return evaluate("cpu", variables).stderr.count("a thread starts")
+
+    assert workers(2) - workers(1) == min(len(os.sched_getaffinity(0)), 2) - 1

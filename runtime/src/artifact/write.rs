@@ -2,7 +2,6 @@
 
 use std::io::{self, Read, Write};
 
-use memmap2::MmapMut;
 use tensorkiln_ir::language::{Limits, TextConfig};
 use tensorkiln_ir::{Bucket, Constant, Graph, Op, Plan, Program, WeightError, Weights};
 
@@ -10,6 +9,7 @@ use super::{
     Artifact, BUILD, Compiled, Error, HEADER, Index, MAGIC, Origin, PAGE, Section, TRAILER,
     VERSION, checksum,
 };
+use crate::memory::anonymous;
 
 /// Makes the bytes of one of a plan's constants, in a zeroed buffer of their size.
 pub type Pack<'a> = &'a dyn Fn(&Plan, &Constant, &mut [u8]) -> Result<(), WeightError>;
@@ -185,15 +185,6 @@ impl<'a> Contents<'a> {
         trailer.copy_from_slice(&checksum(bytes, |_| {}).to_le_bytes());
         Artifact::parse(map.make_read_only()?)
     }
-}
-
-/// Zeroed memory, aligned as a file's pages are.
-fn anonymous(length: usize) -> io::Result<MmapMut> {
-    let map = MmapMut::map_anon(length)?;
-    // Only advice: a system without huge pages refuses it.
-    #[cfg(target_os = "linux")]
-    let _ = map.advise(memmap2::Advice::HugePage);
-    Ok(map)
 }
 
 /// A writer that keeps the checksum of what passes through it.

@@ -260,6 +260,7 @@ pub(super) fn probe(
             .iter()
             .any(|known| name.starts_with(known)),
         name,
+        unified: kind.shares_memory(),
         memory: memory(instance, physical, &budget),
         max_buffer: general.max_memory_allocation_size.min(4 << 30) as usize - (2 << 20),
         shared_memory: limits.max_compute_shared_memory_size as usize,

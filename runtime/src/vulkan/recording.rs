@@ -1,11 +1,11 @@
 //! A segment's command buffers, recorded once and submitted for each run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use ash::vk;
 use rayon::prelude::*;
-use tensorkiln_ir::{Buffer, Device, Extent, Home, Program, Schedule, Step};
+use tensorkiln_ir::{Buffer, Device, Extent, Home, Place, Program, Schedule, Step};
 
 use super::Session;
 use super::buffer::Spot;
@@ -129,6 +129,7 @@ impl Session {
             session: self,
             program,
             schedule,
+            aliases: self.aliases(schedule),
             staged: aligned(self.lengths.bytes),
             nanoseconds: 0,
             chain: Chain::default(),
@@ -170,6 +171,7 @@ struct Recorder<'r> {
     session: &'r Session,
     program: &'r Program,
     schedule: &'r Schedule,
+    aliases: HashMap<Place, Spot<'r>>,
     commands: vk::CommandBuffer,
     /// The bytes of the staging buffer that are taken.
     staged: usize,
@@ -204,6 +206,8 @@ impl Recorder<'_> {
         }
         for step in steps {
             match *step {
+                Step::Transfer { from, to }
+                    if self.aliases.contains_key(&from) || self.aliases.contains_key(&to) => {}
                 Step::Transfer { from, to } => {
                     self.transfer(
                         &self.schedule.buffers[from],
@@ -240,7 +244,12 @@ impl Recorder<'_> {
             .chain(arguments.iter().copied().map(Some));
         for (address, place) in addresses[1..].iter_mut().zip(places) {
             *address = place.map_or(0, |place| {
-                self.session.spot(&self.schedule.buffers[place]).address()
+                let own = || session.spot(&self.schedule.buffers[place]);
+                self.aliases
+                    .get(&place)
+                    .copied()
+                    .unwrap_or_else(own)
+                    .address()
             });
         }
         let (resident, commands) = (&session.resident, self.commands);

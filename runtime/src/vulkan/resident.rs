@@ -43,6 +43,8 @@ pub(crate) struct Resident {
     pub(super) name: ir::Device,
     pub(super) layout: Owned<vk::PipelineLayout>,
     subgroup: Option<usize>,
+    /// Whether contexts keep their inputs and outputs in its memory. Only one GPU can have them.
+    pub(super) holds_ports: bool,
     /// The size of a scratch buffer.
     pub(super) span: usize,
     /// Each with the offset at which its weights start.
@@ -111,6 +113,7 @@ impl Resident {
             layout: device.own(layout, ash::Device::destroy_pipeline_layout),
             pipelines: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
             subgroup: wanted.subgroup,
+            holds_ports: gpu == 0 && wanted.unified && device.info.gpu.unified,
             span: wanted.span(),
             device,
             name,

@@ -1,9 +1,10 @@
 //! One context's memory on one GPU.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use tensorkiln_ir::{self as ir, Home, Plan, Step};
+use tensorkiln_ir::{self as ir, Home, Place, Plan, Schedule, Step};
 
 use super::buffer::{Buffer, Spot};
 use super::device::Timeline;
@@ -26,6 +27,8 @@ pub(crate) struct Session {
     span: usize,
     counters: Buffer,
     states: HashMap<usize, Buffer>,
+    /// The inputs and outputs that its kernels and the host both use in place.
+    ports: HashMap<Home, Buffer>,
     timeline: Timeline,
     /// The inputs and outputs that are in the host's own buffers, at these offsets.
     pub(crate) bound: HashMap<Home, (ash::vk::Buffer, u64)>,
@@ -41,17 +44,26 @@ impl Session {
                 .split(elsewhere)
                 .map(move |steps| (schedule, steps))
         });
-        let staged = segments.map(|(schedule, steps)| {
-            let moved = steps.iter().filter_map(|step| match *step {
-                Step::Transfer { from, to } => {
-                    Some([from, to].map(|place| schedule.buffers[place]))
+        let mut ports = HashMap::new();
+        let mut staged = 0;
+        for (schedule, steps) in segments {
+            let mut bytes = 0;
+            for (host, _) in transfers(schedule, steps, name) {
+                let port = match host.home {
+                    Home::Input(index) if resident.holds_ports => &plan.inputs[index],
+                    Home::Output(index) if resident.holds_ports => &plan.outputs[index],
+                    _ => {
+                        bytes += aligned(host.bytes.bound(&schedule.bucket));
+                        continue;
+                    }
+                };
+                if let Entry::Vacant(entry) = ports.entry(host.home) {
+                    // The CPU's vector loads may run past the end.
+                    entry.insert(Buffer::staging(device, port.ty.bytes() + Plan::ALIGNMENT)?);
                 }
-                _ => None,
-            });
-            let mine = moved.filter(|ends| ends.iter().any(|end| end.device == name));
-            mine.map(|[from, _]| aligned(from.bytes.bound(&schedule.bucket)))
-                .sum::<usize>()
-        });
+            }
+            staged = bytes.max(staged);
+        }
         let lengths = aligned(size_of::<u32>() * plan.symbols.len()) + size_of::<u32>();
         let states = plan
             .states
@@ -67,11 +79,12 @@ impl Session {
         let session = Session {
             lengths: Buffer::local(device, lengths)?,
             alarm: Buffer::staging(device, size_of::<u32>())?,
-            staging: Buffer::staging(device, aligned(lengths) + staged.max().unwrap_or(0))?,
+            staging: Buffer::staging(device, aligned(lengths) + staged)?,
             scratch: scratch.collect::<Result<_, _>>()?,
             span,
             counters: Buffer::local(device, plan.counter_bytes(name))?,
             states: states.collect::<Result<_, Error>>()?,
+            ports,
             timeline: Timeline::new(device, &device.queue)?,
             stalled: false,
             bound: HashMap::new(),
@@ -81,10 +94,26 @@ impl Session {
             session
                 .states
                 .values()
+                .chain(session.ports.values())
                 .chain(&session.scratch)
                 .chain([&session.counters]),
         )?;
         Ok(session)
+    }
+
+    /// Where the host sees an input or an output that this session holds.
+    pub(crate) fn port(&self, home: Home) -> Option<*mut u8> {
+        Some(Spot(self.ports.get(&home)?, 0).mapped())
+    }
+
+    /// Its copies of the ports that it holds, by their places: each is the port itself.
+    pub(super) fn aliases(&self, schedule: &Schedule) -> HashMap<Place, Spot<'_>> {
+        let copies = transfers(schedule, &schedule.steps, self.resident.name);
+        let alias = |(host, own): (&ir::Buffer, Place)| {
+            let port = self.ports.get(&host.home)?;
+            (!self.bound.contains_key(&host.home)).then_some((own, Spot(port, 0)))
+        };
+        copies.filter_map(alias).collect()
     }
 
     pub(super) fn spot(&self, buffer: &ir::Buffer) -> Spot<'_> {
@@ -144,6 +173,20 @@ impl Session {
     pub(crate) fn write_state(&self, index: usize, bytes: &[u8]) -> Result<(), Error> {
         Mover::new(&self.resident.device, bytes.len())?.write(&self.states[&index], bytes, &|_| {})
     }
+}
+
+/// Each transfer among `steps` to or from `gpu`: the host's end, and the place of the GPU's.
+fn transfers<'s>(
+    schedule: &'s Schedule,
+    steps: &'s [Step],
+    gpu: ir::Device,
+) -> impl Iterator<Item = (&'s ir::Buffer, Place)> {
+    let buffers = &schedule.buffers;
+    steps.iter().filter_map(move |step| match *step {
+        Step::Transfer { from, to } if buffers[to].device == gpu => Some((&buffers[from], to)),
+        Step::Transfer { from, to } if buffers[from].device == gpu => Some((&buffers[to], from)),
+        _ => None,
+    })
 }
 
 pub(super) fn aligned(bytes: usize) -> usize {
