@@ -91,6 +91,10 @@ impl Loader {
             for schedule in (run..plan.schedules.len()).step_by(runs.len()) {
                 let times = times(&mut context, schedule, lengths)?;
                 let found = floats(&context);
+                if expected.is_none() && found.iter().any(|value| value.is_nan()) {
+                    let reason = "the model's results are not numbers, so trials cannot be checked";
+                    return Err(Error::Request(reason.into()));
+                }
                 let error = distance(expected.get_or_insert(found.clone()), &found);
                 if error.is_nan() || error > TOLERANCE {
                     tracing::warn!(
