@@ -93,7 +93,7 @@ fn tiles_follow_the_shared_memory() {
     let plans = [16, 32, 48].map(|kibibytes| {
         let mut target = target("h100");
         target.gpus[0].shared_memory = kibibytes << 10;
-        let plan = lower(&graph, &target, &buckets(&[512])).unwrap();
+        let plan = lower(&graph, &target, &buckets(&[16, 512])).unwrap();
         assert_snapshot!(format!("plan-h100-{kibibytes}k"), listing(&plan));
         Vec::from_iter(plan.kernels.iter().map(|k| (k.config.tier, k.config.tile)))
     });

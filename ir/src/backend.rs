@@ -45,6 +45,8 @@ pub struct Tile {
     pub columns: usize,
     /// The pieces in which a sum is computed side by side.
     pub split: usize,
+    /// The workgroups that share a tile of a matmul, each for a part of its depth. 0 counts as 1.
+    pub shares: usize,
     /// How many of its own operands a subgroup multiplies with each one that it loads of the other.
     pub reuse: usize,
     /// Whether the input is prepared once for many readers: by a dispatch of its own for dot

@@ -51,6 +51,7 @@ pub(crate) fn tiers(job: Job<'_>, a: &AttentionKernel) -> Vec<(Tier, Tiles)> {
             rows: threads / 2 * reuse,
             columns: 0,
             split: 1,
+            shares: 0,
             reuse,
             staged: true,
         });

@@ -63,6 +63,7 @@ fn streaming(product: &Product<'_>) -> Vec<Tile> {
             rows,
             columns: 8 * bands,
             split,
+            shares: 0,
             reuse: 1,
             staged,
         };
@@ -99,6 +100,7 @@ fn tiled(product: &Product<'_>) -> Vec<Tile> {
         rows,
         columns: threads / 32 / split * reuse * 8,
         split,
+        shares: 0,
         reuse,
         staged: true,
     };
@@ -137,6 +139,7 @@ pub(crate) fn build<'j>(
         positive && tile.columns.is_multiple_of(8 * tile.reuse),
         "the tile has no whole bands",
     )?;
+    require(tile.shares <= 1, "a tile has one workgroup")?;
     let (integer, strips) = (tier == Tier::IntegerDot, 4 * product.tiles);
     let reduces = !product.matmul.prologue.reductions.is_empty();
     let (vectors, summaries) = if integer {

@@ -11,6 +11,7 @@ pub(crate) const TILE: Tile = Tile {
     rows: 0,
     columns: 0,
     split: 0,
+    shares: 0,
     reuse: 0,
     staged: false,
 };

@@ -38,8 +38,13 @@ pub(crate) fn build<'j>(job: Job<'j>, nests: &[Nest], tile: Tile) -> Result<Buil
         tile.threads.is_power_of_two(),
         "needs a power of two of threads",
     )?;
-    let team = |nest: &Nest| team(nest).min(tile.threads);
     let rows = |nest: &Nest| nest.rows.bound(job.bucket);
+    // Where the rows alone fill the device, smaller teams spend less on joining their sums.
+    let team = |nest: &Nest| {
+        let filling = (2048 * job.gpu.units / rows(nest).max(1)).next_power_of_two();
+        let most = team(nest).min(tile.threads);
+        most.min(filling.max(team(nest) / 4))
+    };
     let threads = |nest: &Nest| {
         rows(nest)
             * if team(nest) == 0 {

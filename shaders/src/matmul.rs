@@ -8,6 +8,8 @@ use crate::{Built, Job, Tiles, dot, hooks, matrix, require};
 
 /// Up to this many rows, dot products keep up with the memory, and matrices would be mostly empty.
 const FEW_ROWS: usize = 4;
+/// But from these weights on, `fragments` makes up for its second dispatch with more than two rows.
+const MANY_BYTES: usize = 16 << 20;
 
 /// A matmul that is being fitted.
 pub(crate) struct Product<'j> {
@@ -24,7 +26,8 @@ pub(crate) fn tiers<'j>(job: Job<'j>, matmul: &'j MatMul) -> Vec<(Tier, Tiles)> 
     let dots = [Tier::IntegerDot, Tier::Portable].map(|tier| (tier, dot::tiles(&product, tier)));
     let matrices =
         [Tier::Fragments, Tier::Coopmat].map(|tier| (tier, matrix::tiles(&product, tier)));
-    if product.streams() {
+    let long = matmul.experts.is_none() && product.rows > 2 && product.bytes() > MANY_BYTES;
+    if product.streams() && !(long && matrices[0].1.is_ok()) {
         [dots, matrices]
     } else {
         [matrices, dots]
@@ -127,8 +130,16 @@ impl<'j> Product<'j> {
             .collect()
     }
 
+    /// The blocks of results that have one workgroup, and those of the last wave, which have `shares`.
+    pub(crate) fn blocks(&self, tile: Tile) -> (usize, usize) {
+        let blocks = self.row_groups(tile) * self.groups_across(tile.columns).iter().sum::<usize>();
+        let shared = usize::from(tile.shares > 1) * (blocks % self.job.gpu.units);
+        (blocks - shared, shared)
+    }
+
     pub(crate) fn groups(&self, tile: Tile) -> usize {
-        self.row_groups(tile) * self.groups_across(tile.columns).iter().sum::<usize>()
+        let (unshared, shared) = self.blocks(tile);
+        unshared + shared * tile.shares
     }
 
     pub(crate) fn strip_words(&self) -> usize {
@@ -199,6 +210,8 @@ impl<'j> Product<'j> {
             &matrices,
         )
         .numbers(&[("SPLIT", tile.split), ("ROW_GROUPS", self.row_groups(tile))])
+        .define("SHARES", tile.shares.max(1))
+        .define("UNSHARED", self.blocks(tile).0)
         .part_groups(&self.groups_across(tile.columns))
         .numbers(&[("GROUP_ROWS", tile.rows), ("GROUP_WIDTH", tile.columns)])
         .table(

@@ -9,8 +9,11 @@ use crate::{Built, Tiles, require};
 
 /// The most operands of the input in each half of shared memory, at 512 bytes each.
 const CHUNK_OPERANDS: usize = 32;
+/// The registers of a multiprocessor, for each thread of a subgroup.
+const REGISTERS: usize = 2048;
 
 /// How a tile is dealt to subgroups. See the template for the names.
+#[derive(Clone, Copy)]
 struct Arrangement {
     down: usize,
     across: usize,
@@ -59,78 +62,133 @@ fn arrange(tile: Tile, [m, n, _]: [usize; 3], subgroup: usize) -> Option<Arrange
     })
 }
 
+/// The steps of the input that `fragments` loads at a time.
+fn chunk(tile: Tile, m: usize) -> usize {
+    let fitting = if tile.staged {
+        CHUNK_OPERANDS / (tile.split * tile.rows / m)
+    } else {
+        8 / tile.reuse
+    };
+    1 << fitting.clamp(1, 8).ilog2()
+}
+
+/// A tile, with how it is dealt out.
+struct Candidate<'p> {
+    product: &'p Product<'p>,
+    tile: Tile,
+    arrangement: Arrangement,
+    /// The `m` and `n` of a matrix.
+    matrix: [usize; 2],
+    subgroups: usize,
+    fragments: bool,
+}
+
+impl Candidate<'_> {
+    /// The registers of a strip. A long one is held a chunk at a time.
+    fn strip_words(&self) -> usize {
+        let words = self.product.strip_words();
+        words.min((words * chunk(self.tile, self.matrix[0]) / 8).max(8))
+    }
+
+    fn registers(&self) -> usize {
+        let (tile, wide) = (self.tile, self.arrangement.wide);
+        let sums = tile.rows * tile.columns * tile.split / tile.threads;
+        let loading = match (self.fragments, tile.staged) {
+            (true, true) => 2 * wide * self.strip_words(),
+            (true, false) => 2 * wide * self.strip_words() + 24,
+            (false, _) => 16,
+        };
+        sums + 4 * tile.reuse + 32 + loading
+    }
+
+    /// Whether it is of a kind that can win.
+    fn sensible(&self) -> bool {
+        let (product, tile, [m, n]) = (self.product, self.tile, self.matrix);
+        let Arrangement { down, across, wide } = self.arrangement;
+        let (high, experts) = (tile.reuse, product.matmul.experts.is_some());
+        let suits_tier = match (self.fragments, tile.staged) {
+            (true, true) => {
+                let tall = high != 3 && 8 * tile.rows >= product.sharing().min(512);
+                tall && across >= 4 && self.subgroups >= 8 && wide <= 4
+            }
+            (true, false) => across == 1 && high <= 2 && [1, 2, 4].contains(&wide),
+            // Drivers that emulate matrices take very long over many.
+            (false, staged) => !staged && high * wide <= m * n / 16,
+        };
+        suits_tier
+            && tile.rows < 2 * product.sharing().max(m) + usize::from(experts)
+            && (if tile.rows < 64 { 4 } else { 8 }..=16).contains(&self.subgroups)
+            && (down == 1 || high >= 4)
+            && (tile.shares == 0 || (!experts && product.blocks(tile).1 > 0))
+            && self.registers() <= 256.min(REGISTERS / self.subgroups)
+    }
+
+    /// In cycles of a multiprocessor. The weights of the terms were fitted to an H200's times.
+    fn cost(&self) -> usize {
+        let (product, tile, [m, n]) = (self.product, self.tile, self.matrix);
+        let (Arrangement { down, wide, .. }, high) = (self.arrangement, tile.reuse);
+        // What a subgroup issues for a tile of the depth, and how long it waits.
+        let decoding = 12 * wide * self.strip_words();
+        let (loading, waiting) = match (self.fragments, tile.staged) {
+            (true, true) => (
+                decoding + 60 * high + 16 * tile.split * tile.rows / self.subgroups,
+                150,
+            ),
+            (true, false) => (decoding + 40 * high, 420 * high),
+            (false, _) => (16 * wide * n / down + 8 * high * m, 1200),
+        };
+        let issuing = 3 * high * wide * m * n / 16 + loading;
+        let resident = REGISTERS / (self.subgroups * self.registers());
+        let time = |groups: usize, pieces: usize, joining: usize| {
+            let (groups, turns) = (
+                groups.div_ceil(product.job.gpu.units),
+                product.tiles.div_ceil(pieces),
+            );
+            let ending = tile.rows * tile.columns * tile.split / 5 + joining;
+            groups * (turns * self.subgroups * issuing / 4 + ending)
+                + groups.div_ceil(resident) * turns * (issuing + waiting)
+        };
+        let (unshared, shared) = product.blocks(tile);
+        let joining = 10_000 + tile.rows * tile.columns * tile.shares / 8;
+        time(unshared, tile.split, 0) + time(shared * tile.shares, tile.shares.max(1), joining)
+    }
+}
+
 pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
     let ([m, n, k], subgroup) = shape(product, tier)?;
     let fragments = tier == Tier::Fragments;
-    let mut costs = Vec::new();
-    let powers = [1, 2, 4, 8];
-    for (high, wide, down, across, split, staged) in iproduct!(
-        [1, 2, 3, 4, 8],
-        [1, 2, 3, 4, 6, 8],
-        [1, 2],
-        powers,
-        [1, 2, 4, 8, 16],
-        [false, true]
-    ) {
-        let (subgroups, rows, columns) =
-            (down * across * split, down * high * m, across * wide * n);
-        let tile = Tile {
-            threads: subgroups * subgroup,
-            rows,
-            columns,
-            split,
-            reuse: high,
-            staged,
-        };
-        let sums = high * wide * m * n / subgroup;
-        let registers = sums
-            + 4 * high
-            + 32
-            + if fragments {
-                2 * wide * product.strip_words()
-            } else {
-                16
-            };
-        let sensible = rows
-            < 2 * product.sharing().max(m) + usize::from(product.matmul.experts.is_some())
-            && (if rows < 64 { 4 } else { 8 }..=16).contains(&subgroups)
-            && (down == 1 || high >= 4);
-        let sliced = split
-            <= if fragments {
-                product.tiles
-            } else {
-                TILE_DEPTH / k
-            };
-        // Drivers that emulate matrices take very long over many.
-        let many = !fragments && high * wide > m * n / 16;
-        if !sensible
-            || !sliced
-            || many
-            || registers > 256.min(2048 / subgroups)
-            || (staged && !(fragments && across > 1))
-        {
-            continue;
-        }
-        // In cycles of one multiprocessor, for a tile of the depth in all of a workgroup's subgroups.
-        let groups = product.groups(tile).div_ceil(product.job.gpu.units);
-        let resident = (2048 / (subgroups * registers)).clamp(1, groups) * subgroups;
-        let issue = subgroups
-            * (high * wide * m * n * 3 / 32
-                + wide * n * if fragments { 2 } else { 4 / down }
-                + high * m / 2);
-        let traffic = split * (rows * 256 + columns * 16 * product.strip_words()) / 32;
-        let latency = 600 * subgroups / resident * if staged || rows < 64 { 1 } else { 2 };
-        let steps = product.tiles.div_ceil(split);
-        costs.push((
-            groups
-                * (steps * (issue.max(traffic) + latency / 4).max(latency)
-                    + rows * columns * split / 16
-                    + 500),
-            tile,
-        ));
-    }
-    costs.sort_by_key(|&(cost, _)| cost);
-    Ok(costs.into_iter().map(|(_, tile)| tile).collect())
+    let most_split = if fragments {
+        product.tiles
+    } else {
+        TILE_DEPTH / k
+    };
+    let splits = [1, 2, 4, 8, 16].map(|split| (split, 0));
+    let pieces = (splits.into_iter().chain([(1, 2), (1, 3), (1, 4)]))
+        .filter(|&(split, shares)| split <= most_split && shares <= product.tiles);
+    let shapes = iproduct!([1, 2, 3, 4, 8], [1, 2, 3, 4, 6, 8], [1, 2], [1, 2, 4, 8]);
+    let mut candidates: Vec<_> = iproduct!(shapes, pieces, [false, true])
+        .map(
+            |((high, wide, down, across), (split, shares), staged)| Candidate {
+                product,
+                tile: Tile {
+                    threads: down * across * split * subgroup,
+                    rows: down * high * m,
+                    columns: across * wide * n,
+                    split,
+                    shares,
+                    reuse: high,
+                    staged,
+                },
+                arrangement: Arrangement { down, across, wide },
+                matrix: [m, n],
+                subgroups: down * across * split,
+                fragments,
+            },
+        )
+        .filter(Candidate::sensible)
+        .collect();
+    candidates.sort_by_cached_key(Candidate::cost);
+    Ok(candidates.iter().map(|candidate| candidate.tile).collect())
 }
 
 pub(crate) fn build<'j>(
@@ -150,14 +208,14 @@ pub(crate) fn build<'j>(
         tile.threads.is_multiple_of(down * m),
         "the rows do not share the threads evenly",
     )?;
+    require(
+        tile.shares <= 1 || (tile.split == 1 && tile.shares <= product.tiles),
+        "the depth cannot be shared so",
+    )?;
     let operands = tile.split * tile.rows / m;
-    let chunk = if tile.staged {
-        1 << (CHUNK_OPERANDS / operands).clamp(1, 8).ilog2()
-    } else {
-        0
-    };
+    let chunk = chunk(tile, m);
     let loaded = if fragments {
-        2 * chunk * operands * 32
+        2 * chunk * operands * 32 * usize::from(tile.staged)
     } else {
         tile.columns * (TILE_DEPTH / 8 + 1)
     };
@@ -185,14 +243,7 @@ pub(crate) fn build<'j>(
             ("ACROSS", across),
             ("HIGH", tile.reuse),
             ("WIDE", wide),
-            (
-                "AHEAD",
-                if tile.staged {
-                    1
-                } else {
-                    1 << (8 / tile.reuse).max(1).ilog2()
-                },
-            ),
+            ("STAGED", tile.staged.into()),
             (
                 "CARRIED",
                 (chunk * operands).div_ceil(tile.threads / subgroup),
@@ -209,21 +260,30 @@ pub(crate) fn build<'j>(
         )
         .table("BY_ROWS", product.matmul.parts.iter().map(by_rows))
         .shared("uvec4", "pool", loaded.max(summed));
+    // Writing both rows of an operand at once is faster, if there are enough to fill the device.
     let slots = product.slots(tile);
-    let groups = if fragments {
-        slots / 16 * 8 + (slots % 16).min(8)
+    let (taken, groups) = if fragments && slots > product.job.gpu.units {
+        (2, slots / 16 * 8 + (slots % 16).min(8))
     } else {
-        slots
+        (1, slots)
     };
     let stage = product
         .stage("matrix_stage.glsl", groups, tile)
-        .define("FRAGMENTS", u8::from(fragments))
+        .numbers(&[("FRAGMENTS", fragments.into()), ("TAKEN", taken)])
         .exchange(true);
     let (rows, values_at) = product.staging(tile);
-    let workspace_bytes = values_at + 2 * rows * product.tiles * TILE_DEPTH;
+    let records_at = values_at + 2 * rows * product.tiles * TILE_DEPTH;
+    let (_, shared) = product.blocks(tile);
+    let shader = if tile.shares > 1 {
+        let shader = shader.define("RECORDS_AT", records_at);
+        shader.shared("uint", "arrived", 1)
+    } else {
+        shader
+    };
     Ok(Built {
         shaders: vec![stage, shader],
-        workspace_bytes,
+        workspace_bytes: records_at + 4 * shared * tile.shares * tile.rows * tile.columns,
+        counters: shared,
         ..Built::default()
     })
 }

@@ -131,6 +131,7 @@ pub(super) fn configuration(selected: &Selected) -> String {
     );
     add(tile.threads > 0, format!("{} threads", tile.threads));
     add(tile.split > 1, format!("split {}", tile.split));
+    add(tile.shares > 1, format!("shares {}", tile.shares));
     add(tile.reuse > 1, format!("reuse {}", tile.reuse));
     add(tile.staged, "staged".into());
     add(

@@ -343,6 +343,10 @@ fn masks_and_contexts() {
         ("very-long", |shape| {
             shape.runs = vec![vec![(33_000, 1)], vec![(17_000, 3)]]
         }),
+        // Among the blocks that need no mask, some have scores far above all before them.
+        ("sharp-prompt", |shape| {
+            (shape.sharpness, shape.runs) = (5.0, vec![vec![(700, 131)]])
+        }),
         ("long-prompt", |shape| shape.runs = vec![vec![(0, 300)]]),
     ];
     let rows = table.iter().chain(rare.iter().filter(|_| full()));

@@ -2,10 +2,12 @@
 
 use rand::RngExt;
 use rand::seq::SliceRandom;
+use tensorkiln_codegen::{candidates, signature};
 use tensorkiln_ir::{Builder, DType, Pairing, Tensor, Type};
 
 use crate::case::{Case, input, linear, norm, vector, weight_types};
-use crate::harness::{check, full};
+use crate::harness::{check, check_on, full};
+use crate::targets::{GPU, Machine};
 
 /// A type that stands for each family of kernels.
 fn families() -> Vec<DType> {
@@ -104,6 +106,38 @@ fn awkward_shapes() {
         }
     }
     check(cases);
+}
+
+/// With three multiprocessors, the first blocks have one workgroup and the last have several.
+#[test]
+fn workgroups_that_share_a_block() {
+    let Some((_, gpu)) = &*GPU else { return };
+    let mut cases = Vec::new();
+    for (row, shares) in [2, 3].into_iter().enumerate() {
+        let dtype = families()[row + 1];
+        let case = || plain(dtype, "shared", [40, 500, 1200]).rows(&[40], &[37, 40]);
+        let mut machine = Machine::with_gpus("vulkan-shares", vec![gpu.clone()]);
+        machine.target.gpus[0].units = 3;
+        let plan = tensorkiln::lower(&case().graph, &machine.target, &case().options).unwrap();
+        let product = &plan.kernels[0];
+        let mut machines = Vec::new();
+        for (tier, tiles) in candidates(product, &machine.target.gpus[0]) {
+            let shared = tiles.into_iter().filter(|tile| tile.shares == shares);
+            machines.extend(
+                shared
+                    .min_by_key(|tile| tile.rows * tile.columns)
+                    .map(|tile| {
+                        let (mut machine, key) =
+                            (machine.clone(), signature(&product.kernel, &product.bucket));
+                        machine.target.gpus[0].tuned.insert(key, (tier, tile));
+                        machine
+                    }),
+            );
+        }
+        assert_eq!(machines.is_empty(), gpu.coopmat.is_empty());
+        cases.push((case(), machines));
+    }
+    check_on(cases);
 }
 
 /// Queries, keys and values from one norm. The keys are turned and stored, as the values are.

@@ -2,9 +2,6 @@
 // token. A workgroup takes GROUP_ROWS of them and one of SPLIT shares of their context, in blocks.
 // Scores are in base 2.
 
-VIEW(Exchange, float, 4, coherent);
-VIEW(Counters, uint, 4, coherent);
-
 #define KEYS arguments[1]
 #define VALUES arguments[2]
 
@@ -52,26 +49,23 @@ struct Run {
     ivec2 any, all;
 };
 
-// A subgroup's threads take turns at tokens. Positions are below 2^24, so floats hold them.
-#define for_tokens(token, from, to) for (uint token = from + THREAD % SUBGROUP; token < to; token += SUBGROUP)
-#define highest(value) int(within(SUBGROUP, true, float(value)))
-#define lowest(value) -highest(-int(value))
+// Every thread goes through all tokens. If they shared that work, the driver would not know that
+// they agree on the loop over blocks, and would guard each shuffle in it.
+const uint TOKENS_EACH = (GROUP_ROWS + 2 * QUERY_HEADS - 2) / QUERY_HEADS;
 
 Run run_from(uint start) {
-    uint sequence = sequence_of(start), end = token_of(GROUP_ROWS) + 1;
+    uint sequence = sequence_of(start), last = token_of(GROUP_ROWS), end = start + 1;
     ivec2 range = ivec2(position_of(start));
-    if (!ONE_TOKEN) {
-        if (ONE_SEQUENCE == 0) {
-            for_tokens(token, start, end) if (sequence_of(token) != sequence) end = token;
-            end = lowest(end);
-        }
-        for_tokens(token, start, end) {
-            int position = position_of(token);
+    [[unroll]] for (uint next = 1; next < TOKENS_EACH && !ONE_TOKEN; next++) {
+        uint token = min(start + next, last);
+        int position = position_of(token);
+        bool same = sequence_of(token) == sequence;
+        if (same && token == end) {
+            end++;
             range = ivec2(min(range.x, position), max(range.y, position));
         }
-        range = ivec2(lowest(range.x), highest(range.y));
     }
-    bool whole = start == token_of(0) && end > token_of(GROUP_ROWS);
+    bool whole = start == token_of(0) && end > last;
     return Run(start, end, sequence, ivec2(horizon(range.x), range.y), whole ? ivec2(horizon(range.y), range.x) : ivec2(1, 0));
 }
 
@@ -80,8 +74,7 @@ uint shares_for(Run first, const uint positions) {
     if (SPLIT == 1) return 1;
     int last = first.any.y;
     if (!ONE_TOKEN && ONE_SEQUENCE == 0) {
-        for_tokens(token, first.end, token_of(GROUP_ROWS) + 1) last = max(last, position_of(token));
-        last = highest(last);
+        for (uint token = first.end; token <= token_of(GROUP_ROWS); token++) last = max(last, position_of(token));
     }
     return min(uint(last - horizon(last)) / positions + 1, SPLIT);
 }
@@ -151,14 +144,7 @@ void finish(uint shares) {
         Exchange(workspace).at[own + size + 2 * row + 1] = weight;
     }
 #if SPLIT > 1
-    if (shares == 1) return;
-    memoryBarrierBuffer();
-    barrier();
-    if (THREAD == 0) arrived[0] = atomicAdd(Counters(counters).at[tile], 1);
-    barrier();
-    if (arrived[0] + 1 < shares) return;
-    memoryBarrierBuffer();
-    if (THREAD == 0) Counters(counters).at[tile] = 0;
+    if (shares == 1 || !arrives_last(tile, shares)) return;
     [[dont_unroll]] for (uint element = THREAD; element < size; element += THREADS) {
         uint row = element / VALUE_SIZE;
         float top = LOWEST, weight = 0.0, value = 0.0;

@@ -30,6 +30,8 @@ const uint KEY_PIECES = KEY_SIZE / 8, PIECES = KEY_PIECES + VALUE_SIZE / 8;
 uvec4 queries[HIGH][KEY_SIZE / 16];
 float scale[2 * HIGH], top[2 * HIGH], weight[2 * HIGH];
 ivec2 seen[2 * HIGH];
+// The workgroups that divide the context.
+uint shares;
 Sums scores[HIGH][4], sums[HIGH][VALUE_SIZE / 8];
 
 #ifdef KEY_SCALES
@@ -169,20 +171,28 @@ void take_scores(uint block, bool plain) {
     [[unroll]] for (uint at = 0; at < 8 * OWN_ROWS; at++) if (!sees(at / 8, position_in(block, at % 8))) own[at / 8][at % 8] = -INFINITY;
 }
 
-// It has no branch, so that the driver can mix its arithmetic with the products of `score`.
+// Each row's largest score, with those.
+float coming_top[OWN_ROWS];
+
+void find_tops() {
+    [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
+        float largest = top[next];
+        [[unroll]] for (uint at = 0; at < 8; at++) largest = max(largest, own[next][at]);
+        coming_top[next] = within(4, true, largest);
+    }
+}
+
+// It has no branch or shuffle, so that the driver can mix its arithmetic with the products of `score`.
 void add_values(uint block, bool plain) {
     uvec4 weights[HIGH][2];
     if (OWN_ROWS == 1) weights[0] = uvec4[](uvec4(0), uvec4(0));
     [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
-        float largest = top[next];
-        [[unroll]] for (uint at = 0; at < 8; at++) largest = max(largest, own[next][at]);
-        largest = within(4, true, largest);
-        float factor = exp2(top[next] - largest);
-        top[next] = largest;
+        float factor = exp2(top[next] - coming_top[next]);
+        top[next] = coming_top[next];
         weight[next] *= factor;
         [[unroll]] for (uint at = 0; at < VALUE_SIZE / 4; at++) sums[next / 2][at / 2][next % 2 * 2 + at % 2] *= factor;
         [[unroll]] for (uint pair = 0; pair < 4; pair++) {
-            vec2 both = exp2(vec2(own[next][2 * pair], own[next][2 * pair + 1]) - largest);
+            vec2 both = exp2(vec2(own[next][2 * pair], own[next][2 * pair + 1]) - top[next]);
             weight[next] += both.x + both.y;
             weights[next / 2][pair / 2][pair % 2 * 2 + next % 2] = pair_of(both);
         }
@@ -218,11 +228,11 @@ void fetch(uvec2 pages, uint block) {
 }
 
 // Shares what was fetched for `block`, and asks for all that the next needs.
-void share(Run run, inout uvec2 pages, uint block) {
+void share(Run run, inout uvec2 pages, uint block, const bool plain) {
     side ^= 1;
     uvec4 pieces[CARRIED];
     [[unroll]] for (uint next = 0; next < CARRIED; next++) pieces[next] = is_key(next) ? keys_in(carried[next]) : values_in(carried[next], carried_piece(next));
-    if (!is_plain(run, block)) {
+    if (!plain) {
         [[unroll]] for (uint next = 0; next < CARRIED; next++) if (!is_key(next)) pieces[next] = cleaned(pieces[next]);
     }
     [[unroll]] for (uint next = 0; next < CARRIED; next++) if (PIECES % (THREADS / 32) == 0 || carried_piece(next) < PIECES) get_piece(carried_piece(next)) = pieces[next];
@@ -232,28 +242,37 @@ void share(Run run, inout uvec2 pages, uint block) {
     barrier();
 }
 
-void attend_run(Run run, uint page, uint stride) {
+void attend_block(Run run, inout uvec2 pages, uint block, const bool plain) {
+    take_scores(block, plain);
+    find_tops();
+    share(run, pages, block, plain);
+    score();
+    add_values(block, true);
+}
+
+// Blocks that all rows see whole have a loop of their own, in which nothing branches.
+void attend_run(Run run, uint page) {
     uint block = first_block(run);
     uvec2 pages = uvec2(page);
     fetch(pages, block - 1);
     entry = Early(arguments[3]).at[entry_of(run.sequence, 32 * (block + 1))];
-    share(run, pages, block - 1);
+    share(run, pages, block - 1, true);
     score();
-    [[dont_unroll]] for (; block <= run.any.y / 32; block++) {
-        take_scores(block, is_plain(run, block));
-        share(run, pages, block);
-        score();
-        add_values(block, true);
+    [[dont_unroll]] while (block <= run.any.y / 32) {
+        [[dont_unroll]] for (; is_plain(run, block); block++) attend_block(run, pages, block, true);
+        [[dont_unroll]] for (; block <= run.any.y / 32 && !is_plain(run, block); block++) attend_block(run, pages, block, false);
     }
 }
 #else
-void attend_run(Run run, uint page, uint stride) {
+void attend_run(Run run, uint page) {
+    uint stride = shares * SLICES;
     [[dont_unroll]] for (uint block = first_block(run); block <= run.any.y / 32; block += stride) {
         uint coming = page_of(run.sequence, 32 * (block + stride));
         [[unroll]] for (uint piece = 0; piece < KEY_SIZE / 8; piece++) carried[piece] = key_piece(page, block, piece);
         score();
         [[unroll]] for (uint piece = 0; piece < VALUE_SIZE / 8; piece++) if (VALUE_BITS == 16 || piece % 4 == 0) carried[KEY_PIECES + piece] = value_piece(page, block, piece);
         take_scores(block, !ONE_TOKEN && is_plain(run, block));
+        find_tops();
         add_values(block, is_plain(run, block));
         page = coming;
     }
@@ -266,7 +285,7 @@ void main() {
     Run run = run_from(token_of(0));
     uint page = page_of(run.sequence, 32 * first_block(run));
     load_queries();
-    uint shares = shares_for(run, 2 * 32 * SLICES);
+    shares = shares_for(run, 2 * 32 * SLICES);
     if (SHARE >= shares) return;
     [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         top[next] = LOWEST;
@@ -275,7 +294,7 @@ void main() {
     [[unroll]] for (uint next = 0; next < HIGH * VALUE_SIZE / 8; next++) sums[next % HIGH][next / HIGH] = Sums(0.0);
     [[dont_unroll]] while (true) {
         [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) seen[next] = seen_in(run, own_row(next));
-        attend_run(run, page, shares * SLICES);
+        attend_run(run, page);
         if (ONE_TOKEN || run.end > token_of(GROUP_ROWS)) break;
         run = run_from(run.end);
         page = page_of(run.sequence, 32 * first_block(run));

@@ -55,6 +55,9 @@ VIEW(Lengths, uint, 4, restrict readonly);
 VIEW(Early, uint, 4, restrict);
 VIEW(Early2, uvec2, 8, restrict);
 VIEW(Early4, uvec4, 16, restrict);
+// For what the workgroups of one dispatch tell each other.
+VIEW(Exchange, float, 4, coherent);
+VIEW(Counters, uint, 4, coherent);
 
 #include "shared"
 
@@ -88,6 +91,21 @@ uvec2 advance(uvec2 address, uint bytes) {
     uint low = uaddCarry(address.x, bytes, carry);
     return uvec2(low, address.y + carry);
 }
+
+#ifdef ARRIVED
+// Whether this workgroup is the last of `count` to get here with this counter. If so, it sees what
+// they all wrote through `Exchange`. All threads must call it.
+bool arrives_last(uint counter, uint count) {
+    memoryBarrierBuffer();
+    barrier();
+    if (THREAD == 0) arrived[0] = atomicAdd(Counters(counters).at[counter], 1);
+    barrier();
+    if (arrived[0] + 1 < count) return false;
+    memoryBarrierBuffer();
+    if (THREAD == 0) Counters(counters).at[counter] = 0;
+    return true;
+}
+#endif
 
 float combine(const bool largest, float a, float b) {
     return largest ? max(a, b) : a + b;

@@ -8,9 +8,9 @@ void multiply(const uint part) {
     uint lane = THREAD % 32;
     Strip strips[BANDS_EACH];
     [[unroll]] for (uint next = 0; next < BANDS_EACH; next++) {
-        strips[next] = strip_at(part, first_band + next * THREADS / 32 + THREAD / 32, 0, lane);
+        strips[next] = strip_at(part, first_band + next * THREADS / 32 + THREAD / 32, FIRST_TILE, lane);
     }
-    for (uint tile = 0; tile < TILES; tile++) {
+    for (uint tile = FIRST_TILE; tile < END_TILE; tile++) {
         barrier();
         [[unroll]] for (uint next = 0; next < BANDS_EACH; next++) {
             uint band = next * THREADS / 32 + THREAD / 32;

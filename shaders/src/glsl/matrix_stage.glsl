@@ -1,17 +1,17 @@
 // Writes a matmul's input as f16, for cooperative matrices. Each row is divided by its largest
 // value, so that nothing overflows, and the workspace starts with the factors that undo this.
 //
-// Rows are plain for `matrix_shared.glsl`. For `matrix_fragments.glsl`, a workgroup takes the two
-// rows that a thread holds of a 16x16 operand, and writes them as that thread's registers.
+// Rows are plain for `matrix_shared.glsl`. For `matrix_fragments.glsl` they are as the registers of
+// 16x16 operands, where a thread holds two rows. A workgroup has TAKEN rows: one, or both of these.
 
 #include "common.glsl"
 #include "functions.glsl"
 #include "input.glsl"
 
-const uint QUADS = ceiling(32 * TILES, THREADS), TAKEN = 1 + FRAGMENTS;
+const uint QUADS = ceiling(32 * TILES, THREADS);
 
 void main() {
-    uint first = FRAGMENTS == 1 ? GROUP / 8 * 16 + GROUP % 8 : GROUP;
+    uint first = TAKEN == 2 ? GROUP / 8 * 16 + GROUP % 8 : GROUP;
     if (first >= SLOTS || row_at(first) < 0) return;
     vec4 values[TAKEN][QUADS];
     float largest[TAKEN];
@@ -24,8 +24,8 @@ void main() {
         int row = some_row(first + 8 * next);
         vec4 sizes = vec4(1e-30);
         [[unroll]] for (uint step = 0; step < QUADS; step++) sizes = max(sizes, abs(values[next][step]));
-        largest[next] = across(THREADS, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) / 1024.0;
         if (REDUCES_FIRST == 0 || TAKEN > 1) reduce_row(0, row, THREADS);
+        largest[next] = across(THREADS, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) / 1024.0;
         if (THREAD == 0) OutFloats(workspace).at[first + 8 * next] = largest[next] * input_scale(row);
     }
 
@@ -36,8 +36,10 @@ void main() {
         vec4 a = values[0][step] * (1.0 / largest[0]), b = values[TAKEN - 1][step] * (1.0 / largest[TAKEN - 1]);
         if (FRAGMENTS == 1) {
             uint operand = (first / 16 * TILES + quad / 32) * 8 + quad % 8, lane = first % 8 * 4 + quad / 8 % 4;
-            OutWords4(staged).at[32 * operand + lane] =
-                uvec4(packHalf2x16(a.xz), packHalf2x16(b.xz), packHalf2x16(a.yw), packHalf2x16(b.yw));
+            uvec4 pairs = uvec4(packHalf2x16(a.xz), packHalf2x16(b.xz), packHalf2x16(a.yw), packHalf2x16(b.yw));
+            uint at = 32 * operand + lane;
+            if (TAKEN == 2) OutWords4(staged).at[at] = pairs;
+            else [[unroll]] for (uint next = 0; next < 2; next++) OutWords(staged).at[4 * at + 2 * next + first / 8 % 2] = pairs[2 * next];
         } else {
             OutWords2(staged).at[32 * TILES * first + quad] = uvec2(packHalf2x16(a.xy), packHalf2x16(a.zw));
         }

@@ -102,8 +102,8 @@ uint codes(const uint part, Strip strip, const uint quad) {
     }
 #ifdef LEVELS
     if (TABLE(part) == 1) {
-        uvec4 entry = 16 * part + (uvec4(bytes) >> uvec4(0, 8, 16, 24) & 15u);
-        bytes = levels[entry.x] | levels[entry.y] << 8 | levels[entry.z] << 16 | levels[entry.w] << 24;
+        uvec4 entry = 16 * part + uvec4(bytes & 0xff, bitfieldExtract(bytes, 8, 8), bitfieldExtract(bytes, 16, 8), bytes >> 24);
+        bytes = levels[entry.x] + levels[entry.y] * 0x100 + levels[entry.z] * 0x10000 + levels[entry.w] * 0x1000000;
     }
 #endif
     return bytes;
