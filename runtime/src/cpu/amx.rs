@@ -10,7 +10,9 @@ use std::arch::x86_64::*;
 use tensorkiln_ir::panels::{Fields, PANEL, Packing, TILE, UNIT};
 use tensorkiln_ir::{Coding, Layout, Levels};
 
-use super::codes::{RECORD, Record, factors, field, for_bits, minimums, quad, table};
+use super::blocks::{factors, for_bits, minimums, offset, quad, table};
+use super::codes::field;
+use super::records::{RECORD, Record};
 use super::matmul::Piece;
 use super::pieces;
 use super::stream::Stream;
@@ -219,14 +221,6 @@ struct Expanded {
     minimums: [V; 8],
 }
 
-/// The offset that makes levels of what [`quad`] gives.
-fn offset(coding: &Coding) -> u8 {
-    match coding.levels {
-        Levels::Offset(offset) => offset,
-        Levels::Table(_) => 128,
-    }
-}
-
 unsafe fn expand<const BITS: usize>(
     coding: &Coding,
     from: *const u8,
@@ -423,7 +417,7 @@ unsafe fn nested<const PAIRS: usize>(layout: &Layout, piece: &Piece, shared_stre
                                     V::load(sums.add(64 * row)).add_int(high.shift_left(8));
                                 let mut lows = V::splat(0);
                                 for (pair, &minimums) in minimums[..PAIRS].iter().enumerate() {
-                                    lows = lows.add_pairs(minimums, record.sums(pair));
+                                    lows = lows.add_pairs(minimums, V::splat(record.sums(pair)));
                                 }
                                 let lows = (PAIRS > 0).then_some(lows);
                                 record

@@ -7,11 +7,12 @@ use std::slice;
 use tensorkiln_ir::panels::{self, BATCH, PANEL, Packing, TILE};
 use tensorkiln_ir::{Layout, MatMul, Part};
 
-use super::codes::{self, Codes};
+use super::blocks::Blocks;
+use super::codes::Codes;
 use super::stream::Stream;
 use super::threads::{Scratch, Team};
 use super::vector::Vector;
-use super::{Frame, floats, pieces};
+use super::{Frame, floats, pieces, records};
 
 /// The panels of a tile.
 const GROUP: usize = TILE / PANEL;
@@ -63,9 +64,11 @@ pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team
         });
 
         // A task is a run of rows and a few panels. Rows are split only if the panels are too few.
-        let grain = |part: &Part| match rows {
-            ..=FEW_ROWS => batch.packing(part).0.strip().max(part.lanes),
-            _ => GROUP,
+        let all: usize = matmul.parts.iter().map(panel_count).sum();
+        let scarce = rows <= FEW_ROWS && all < 2 * GROUP * team.size();
+        let grain = |part: &Part| match scarce {
+            true => batch.packing(part).0.strip().max(part.lanes),
+            false => GROUP,
         };
         let count = |part: &Part| panel_count(part).div_ceil(grain(part));
         let across = matmul.parts.iter().map(count).sum::<usize>().max(1);
@@ -191,7 +194,7 @@ impl Batch<'_> {
                             stream.tick();
                         }
                         match &packing.layout {
-                            Layout::Codes(coding) => codes::quantize::<V>(coding, values, record),
+                            Layout::Codes(coding) => records::quantize::<V>(&Blocks::new::<V>(*coding), values, record),
                             #[cfg(target_arch = "x86_64")]
                             _ if packing.tiled => super::amx::split(values, record),
                             _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
@@ -256,12 +259,12 @@ impl Batch<'_> {
             matrix.wrapping_add(strips * stride).cast_const()
         };
         let few = rows.len() <= FEW_ROWS;
-        let (span, pass) = if few { (GROUP, strip) } else { (SPAN, SPAN) };
+        let width = if few { GROUP } else { SPAN };
         let floats = rows.len().next_multiple_of(if few { 4 } else { 32 }) * TILE;
         let (start, inputs) = (weights(panels.start), self.record(stage, 0, rows.start));
         let mut stream = Stream::range(start, weights(panels.end).addr() - start.addr());
 
-        for span in pieces(panels, span) {
+        for span in pieces(panels, width) {
             let tile = |panel: usize| {
                 let (group, within) = ((panel - span.start) / GROUP, (panel - span.start) % GROUP);
                 scratch.floats.wrapping_add(group * floats + within * PANEL)
@@ -272,10 +275,9 @@ impl Batch<'_> {
                     .floats
                     .write_bytes(0, span.len().div_ceil(GROUP) * floats)
             };
-            for pass in pieces(span.clone(), pass) {
                 for (at, steps) in pieces(0..depth, chunk).enumerate() {
                     let bytes = chunk_bytes.min(stride - at * chunk_bytes);
-                    for group in pieces(pass.clone(), GROUP) {
+                    for group in pieces(span.clone(), GROUP) {
                         let strips = if strip == 1 { group.len() } else { 1 };
                         let piece = Piece {
                             weights: weights(group.start).wrapping_add(at * chunk_bytes),
@@ -290,15 +292,14 @@ impl Batch<'_> {
                         };
                         let next = match steps.end < depth {
                             true => piece.weights.wrapping_add(chunk_bytes),
-                            false => weights(group.start + SPAN),
+                            false => weights(group.start + width),
                         };
                         match strips {
-                            _ if few => stream.reach(piece.weights),
-                            1 => stream = Stream::range(next, chunk_bytes),
+                            1 if few && strip > 1 => stream.reach(piece.weights),
+1 => stream = Stream::range(next, chunk_bytes),
                             _ => stream = Stream::runs(next, chunk_bytes, [stride, 2 * stride]),
                         }
                         kernel(&piece, &mut stream);
-                    }
                 }
             }
             // The rows of an expert are not neighbours in the kernel.

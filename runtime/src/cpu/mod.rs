@@ -9,6 +9,7 @@
 //! | `vector` | 16 lanes on each instruction set |
 //! | `stream` | prefetching |
 //! | `matmul` | stages the input, and cuts a product into pieces |
+//! | `records`, `blocks` | the two sides of a quantized product: 8-bit inputs, and the weights |
 //! | `codes`, `floats`, `amx` | one piece: of quantized weights, of floats, of either in tiles |
 //! | `softmax` | the exponentials of a softmax, between its generated functions |
 //! | `attention` | attention over a paged cache |
@@ -18,10 +19,12 @@
 #[cfg(target_arch = "x86_64")]
 mod amx;
 mod attention;
+mod blocks;
 mod codes;
 mod features;
 mod floats;
 mod matmul;
+mod records;
 mod recurrence;
 mod softmax;
 mod stream;

@@ -68,9 +68,8 @@ fn add_pairs_fused(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
 /// With the signs moved to the inputs, no pair of products can saturate.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn dot_signed(sum: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
-    let levels = _mm256_xor_si256(codes, _mm256_set1_epi8(i8::MIN));
-    let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(inputs, levels));
+fn dot_signed(sum: __m256i, levels: __m256i, sizes: __m256i, inputs: __m256i) -> __m256i {
+    let pairs = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8(inputs, levels));
     pinned(_mm256_add_epi32(
         sum,
         _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)),
@@ -121,6 +120,7 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
         min: _mm256_min_ps,
         and: _mm256_and_si256,
         or: _mm256_or_si256,
+        xor: _mm256_xor_si256,
         add_int: _mm256_add_epi32,
         mul_int: _mm256_mullo_epi32,
         max_int: _mm256_max_epi32,
@@ -145,6 +145,7 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
         largest(self) -> f32 = f32::from_bits(fold!(self, _mm_max_ps) as u32);
         largest_int(self) -> i32 = fold!(self, _mm_max_epi32);
         sum_int(self) -> i32 = fold!(self, _mm_add_epi32);
+        sizes(self) -> Self = both!(_mm256_abs_epi8(self.0));
         look_up(self, table: [u8; 16]) -> Self = both!(_mm256_shuffle_epi8([[table; 2]; 2], self.0));
         dot(self, codes: Self, inputs: Self) -> Self = if VNNI {
             both!(dot_fused(self.0, codes.0, inputs.0))
@@ -156,10 +157,10 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
         } else {
             self.add_int(a.dot_pairs(b)).0
         };
-        dot_wide(self, codes: Self, inputs: Self) -> Self = if VNNI {
-            self.dot(codes, inputs).0
+        dot_wide(self, codes: [Self; 2], inputs: Self) -> Self = if VNNI {
+            self.dot(codes[0], inputs).0
         } else {
-            both!(dot_signed(self.0, codes.0, inputs.0))
+            both!(dot_signed(self.0, codes[0].0, codes[1].0, inputs.0))
         };
     }
 }

@@ -152,6 +152,7 @@ pub unsafe trait Vector: Copy + 'static {
         min: |a, b: f32| if a < b { a } else { b };
         and: |a, b: u32| a & b;
         or: |a, b: u32| a | b;
+        xor: |a, b: u32| a ^ b;
         add_int: |a, b: i32| a.wrapping_add(b);
         mul_int: |a, b: i32| a.wrapping_mul(b);
         max_int: |a, b: i32| a.max(b);
@@ -221,10 +222,17 @@ pub unsafe trait Vector: Copy + 'static {
             .add_int(high.dot_pairs(signed(0)))
     }
 
-    /// The same for codes of any size, into `i32`. With short sums, it takes 128 from each code.
+    /// The same for codes of any size, into `i32`. With short sums, the codes are signed, and their
+    /// [`sizes`](Self::sizes) come after them.
     #[inline(always)]
-    fn dot_wide(self, codes: Self, inputs: Self) -> Self {
-        self.dot(codes, inputs)
+    fn dot_wide(self, codes: [Self; 2], inputs: Self) -> Self {
+        self.dot(codes[0], inputs)
+    }
+
+    /// The size of each signed byte.
+    #[inline(always)]
+    fn sizes(self) -> Self {
+        Self::new(self.lanes::<[i8; 4]>().map(|quad| quad.map(i8::unsigned_abs)))
     }
 }
 
