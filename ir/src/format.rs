@@ -37,7 +37,7 @@ pub struct Coding {
 
 impl Coding {
     /// Whether groups have their own scales. If not, a block's scale and minimum are 1.
-    pub fn nested(&self) -> bool {
+    pub const fn nested(&self) -> bool {
         self.block > 32
     }
 
@@ -53,10 +53,10 @@ impl Coding {
     }
 
     /// The integer that `code` stands for.
-    pub fn level(&self, code: u8) -> i32 {
+    pub const fn level(&self, code: u8) -> i32 {
         match self.levels {
-            Levels::Offset(offset) => i32::from(code) - i32::from(offset),
-            Levels::Table(table) => i32::from(table[usize::from(code)]),
+            Levels::Offset(offset) => code as i32 - offset as i32,
+            Levels::Table(table) => table[code as usize] as i32,
         }
     }
 }
@@ -98,8 +98,16 @@ impl Format {
         (0..FORMATS.len() as u8).map(Format)
     }
 
-    fn description(self) -> &'static Description {
-        &FORMATS[usize::from(self.0)]
+    /// One of [`all`](Self::all), for constants.
+    pub const fn nth(index: usize) -> Option<Format> {
+        match index < FORMATS.len() {
+            true => Some(Format(index as u8)),
+            false => None,
+        }
+    }
+
+    const fn description(self) -> &'static Description {
+        &FORMATS[self.0 as usize]
     }
 
     /// Its name, in lower case.
@@ -113,7 +121,7 @@ impl Format {
     }
 
     /// What kernels know of it.
-    pub fn coding(self) -> Coding {
+    pub const fn coding(self) -> Coding {
         self.description().coding
     }
 

@@ -18,22 +18,57 @@ pub struct Blocks {
     pub fields: Fields,
     /// The levels of a table, plus its [`offset`].
     pub table: Option<[u8; 16]>,
+    pub shape: Shape,
+    /// What is taken from each byte that a [`Reader`] gives.
+    pub offset: i32,
+}
+
+/// What makes one kernel differ from another.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    /// Whether groups have their own scales.
+    pub nested: bool,
     /// Whether a run, which is summed before it is scaled, is half a unit rather than a whole one.
     pub halves: bool,
     /// Whether the sums of a run are too large for `i16`, where that matters.
     pub wide: bool,
-    /// What is taken from each byte that a [`Reader`] gives.
-    pub offset: i32,
     /// Whether the offset is `CENTRE`, where the coding has none, so that a run fits an `i16`.
     pub centred: bool,
 }
 
-/// The largest size of a level.
-fn largest(coding: &Coding) -> i32 {
-    match coding.levels {
-        Levels::Offset(_) => i32::max(-coding.level(0), coding.level(u8::MAX >> (8 - coding.bits))),
-        Levels::Table(table) => table.iter().fold(0, |most, &level| most.max(i32::from(level).abs())),
+impl Shape {
+    pub const fn new<V: Vector>(coding: &Coding) -> Self {
+        let nested = coding.nested();
+        let centred = !V::SHORT_SUMS && nested && matches!((coding.bits, coding.levels), (4, Levels::Offset(0)));
+        let largest = if centred { CENTRE } else { largest(coding) };
+        // How many products fit an `i16`. Short sums have half of a run each.
+        let room = i16::MAX as usize / (127 * largest as usize);
+        let wide = match V::SHORT_SUMS {
+            true => room < UNIT / 4,
+            false => nested && room < coding.group,
+        };
+        Shape {
+            nested,
+            halves: coding.group == 16 || (V::SHORT_SUMS && !wide && room < UNIT / 2),
+            wide,
+            centred,
+        }
     }
+}
+
+/// The largest size of a level.
+const fn largest(coding: &Coding) -> i32 {
+    let (mut code, step) = match coding.levels {
+        Levels::Offset(_) => (0, (1 << coding.bits) - 1),
+        Levels::Table(_) => (0, 1),
+    };
+    let mut largest = 0;
+    while code < 1 << coding.bits {
+        let size = coding.level(code as u8).abs();
+        largest = if size > largest { size } else { largest };
+        code += step;
+    }
+    largest
 }
 
 /// What makes levels of the bytes that [`quad`] gives. A table's is small if its levels are.
@@ -55,28 +90,14 @@ pub fn table(coding: &Coding) -> Option<[u8; 16]> {
 
 impl Blocks {
     pub fn new<V: Vector>(coding: Coding) -> Self {
-        let centred = !V::SHORT_SUMS
-            && V::REGISTERS >= 8
-            && coding.nested()
-            && (coding.bits, coding.levels) == (4, Levels::Offset(0));
-        let (offset, largest) = match centred {
-            true => (CENTRE, CENTRE),
-            false => (offset(&coding).into(), largest(&coding)),
-        };
-        let overflows = |terms: i32| largest * 127 * terms > i16::MAX.into();
-        // Short sums have half the terms each, and it pays to halve their runs too.
-        let wide = match V::SHORT_SUMS {
-            true => overflows(8),
-            false => coding.nested() && overflows(coding.group as i32),
-        };
+        let shape = Shape::new::<V>(&coding);
+        let offset = if shape.centred { CENTRE } else { offset(&coding).into() };
         Blocks {
             coding,
             fields: Fields::new(&coding),
             table: table(&coding),
-            halves: coding.group == 16 || (V::SHORT_SUMS && !wide && overflows(16)),
-            wide,
-            offset: offset - if wide && V::SHORT_SUMS { 128 } else { 0 },
-            centred,
+            shape,
+            offset: offset - if shape.wide && V::SHORT_SUMS { 128 } else { 0 },
         }
     }
 
@@ -174,8 +195,8 @@ pub unsafe fn factors<V: Vector>(block: *const u8, fields: &Fields) -> [V; 2] {
 
 /// A place in the weights of some neighbouring panels. Its unsafe methods need them to go on there.
 pub trait Reader<V: Vector>: Copy {
-    /// Whether its codes can be wide. Kernels are compiled only for what can be.
-    const WIDE: bool = true;
+    /// The bits of the codes that it reads and whether they index a table, unless it reads any.
+    const ONLY: Option<(usize, bool)> = None;
 
     /// Starts at the first unit of a piece's `panel`.
     unsafe fn new(blocks: &Blocks, piece: &Piece, panel: usize) -> Self;
@@ -206,7 +227,7 @@ pub struct Packed<const BITS: usize, const TABLE: bool, const PANELS: usize> {
 }
 
 impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reader<V> for Packed<BITS, TABLE, PANELS> {
-    const WIDE: bool = TABLE || BITS > 4;
+    const ONLY: Option<(usize, bool)> = Some((BITS, TABLE));
 
     #[inline(always)]
     unsafe fn new(blocks: &Blocks, piece: &Piece, panel: usize) -> Self {
@@ -357,7 +378,7 @@ pub unsafe fn expand<V: Vector, R: Reader<V>>(blocks: &Blocks, piece: &Piece, sh
         #[inline(always)]
         move || unsafe {
             let (blocks, piece, mut stream) = (*blocks, *piece, *shared_stream);
-let (coding, wide) = (blocks.coding, R::WIDE && blocks.wide);
+let (coding, wide) = (blocks.coding, blocks.shape.wide);
             for panel in 0..piece.panels {
                 let mut reader = R::new(&blocks, &piece, panel);
                 let mut unit = piece.buffer.cast::<Unit<V>>().add(panel * UNITS);
@@ -368,7 +389,7 @@ let (coding, wide) = (blocks.coding, R::WIDE && blocks.wide);
                         if coding.minimums {
                             (*unit.add(pair)).minimums = reader.minimums(0, pair);
                         }
-                        if blocks.centred {
+                        if blocks.shape.centred {
                             (*unit.add(pair)).centres = reader.centres(0, pair);
                         }
                     }
@@ -384,7 +405,7 @@ if wide && V::SHORT_SUMS { (*unit).sizes[index] = sizes; }
                         );
                         if coding.nested() {
                             (*unit).scales[0] = reader.scale(0, 0, wide);
-                            if blocks.halves {
+                            if blocks.shape.halves {
                                 (*unit).scales[1] = reader.scale(0, 1, wide);
                             }
                         }

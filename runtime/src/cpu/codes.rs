@@ -3,10 +3,10 @@
 
 use std::mem::offset_of;
 
-use tensorkiln_ir::Coding;
+use tensorkiln_ir::{Coding, Format, Levels};
 use tensorkiln_ir::panels::{PANEL, TILE, UNIT};
 
-use super::blocks::{Blocks, Expanded, Packed, Reader, expand, for_bits};
+use super::blocks::{Blocks, Expanded, Packed, Reader, Shape, expand, for_bits};
 use super::matmul::Piece;
 use super::records::{RECORD, Record};
 use super::stream::Stream;
@@ -50,16 +50,15 @@ impl Codes {
         let table = blocks.table.is_some();
         macro_rules! direct {
             ($rows:tt x $panels:literal) => {
-                match table {
-                    true => select::<V, Packed<4, true, $panels>, $rows, $panels>(&blocks),
-                    false => for_bits!(coding.bits, BITS => select::<V, Packed<BITS, false, $panels>, $rows, $panels>(&blocks)),
-                }
-                .map(|kernel| (kernel, $panels))
+                Some((match table {
+                    true => select::<V, Packed<4, true, $panels>, $rows, $panels>(blocks.shape),
+                    false => for_bits!(coding.bits, BITS => select::<V, Packed<BITS, false, $panels>, $rows, $panels>(blocks.shape)),
+}, $panels))
             };
         }
         macro_rules! expanded {
             ([$($rows:literal),*] x $panels:literal) => {
-                ([$(($rows, select::<V, Expanded<V>, $rows, $panels>(&blocks).expect("expanded codes can be wide"))),*], $panels)
+                ([$(($rows, select::<V, Expanded<V>, $rows, $panels>(blocks.shape))),*], $panels)
             };
         }
         let (direct, (kernels, panels)) = match () {
@@ -109,17 +108,39 @@ impl Codes {
     }
 }
 
-fn select<V: Vector, R: Reader<V>, const ROWS: usize, const PANELS: usize>(blocks: &Blocks) -> Option<Kernel> {
-    Some(match (blocks.wide, blocks.halves, blocks.coding.nested()) {
-        (false, false, false) => multiply::<V, R, ROWS, PANELS, false, 1, false>,
-        (false, true, false) if const { V::SHORT_SUMS } => multiply::<V, R, ROWS, PANELS, false, 2, false>,
-        (false, false, true) => multiply::<V, R, ROWS, PANELS, false, 1, true>,
-        (false, true, true) => multiply::<V, R, ROWS, PANELS, false, 2, true>,
-        (true, _, false) if const { R::WIDE && V::SHORT_SUMS } => multiply::<V, R, ROWS, PANELS, true, 1, false>,
-        (true, false, true) if const { R::WIDE } => multiply::<V, R, ROWS, PANELS, true, 1, true>,
-        (true, true, true) if const { R::WIDE } => multiply::<V, R, ROWS, PANELS, true, 2, true>,
-        _ => return None,
-    })
+/// Whether `R` reads some format of this shape. No other kernels are compiled.
+const fn occurs<V: Vector, R: Reader<V>>(wide: bool, runs: usize, nested: bool) -> bool {
+    let mut index = 0;
+    while let Some(format) = Format::nth(index) {
+        let coding = format.coding();
+        let (shape, indexes) = (Shape::new::<V>(&coding), matches!(coding.levels, Levels::Table(_)));
+        let read = match R::ONLY {
+            Some((bits, table)) => bits == coding.bits && table == indexes,
+            None => true,
+        };
+        if read && shape.wide == wide && shape.halves == (runs == 2) && shape.nested == nested {
+            return true;
+        }
+        index += 1;
+    }
+    false
+}
+
+fn select<V: Vector, R: Reader<V>, const ROWS: usize, const PANELS: usize>(shape: Shape) -> Kernel {
+    macro_rules! shapes {
+        ($(($wide:literal, $runs:literal, $nested:literal)),*) => {
+            match (shape.wide, 1 + usize::from(shape.halves), shape.nested) {
+                $(($wide, $runs, $nested) if const { occurs::<V, R>($wide, $runs, $nested) } => {
+                    multiply::<V, R, ROWS, PANELS, $wide, $runs, $nested>
+                })*
+                _ => unreachable!("each coding is that of a format"),
+            }
+        };
+    }
+    shapes! {
+        (false, 1, false), (false, 2, false), (true, 1, false),
+        (false, 1, true), (false, 2, true), (true, 1, true), (true, 2, true)
+    }
 }
 
 /// A unit has `RUNS` runs.
@@ -223,7 +244,7 @@ unsafe fn multiply<
                         }
 
                         let group_sums = |row: usize, pair: usize| records[row].sums(index * pairs + pair);
-                        for pair in 0..if NESTED && !WIDE && !V::SHORT_SUMS && blocks.centred { pairs } else { 0 } {
+                        for pair in 0..if NESTED && !WIDE && !V::SHORT_SUMS && blocks.shape.centred { pairs } else { 0 } {
                             let centres = by_panel!(|panel| reader.centres(panel, pair));
                             each!(|row, panel| levels[row][panel] = levels[row][panel].add_pairs(centres[panel], V::splat(group_sums(row, pair))));
                         }

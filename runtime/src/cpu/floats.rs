@@ -6,7 +6,7 @@ use tensorkiln_ir::panels::TILE;
 use super::codes::field;
 use super::matmul::Piece;
 use super::stream::Stream;
-use super::vector::{LANES, Vector};
+use super::vector::{LANES, Vector, eight, opaque};
 
 /// The most depth, and the most columns, of a product.
 pub const SIDE: usize = 64;
@@ -52,6 +52,7 @@ pub unsafe fn multiply<V: Vector>(dtype: DType, piece: &Piece, stream: &mut Stre
     let add = match dtype {
         DType::F16 => Product::add::<V, F16>,
         DType::BF16 => Product::add::<V, BF16>,
+        
         _ => Product::add::<V, F32>,
     };
     // SAFETY: the caller's promise.
@@ -102,42 +103,35 @@ impl Product {
             }
             let all = self.rows;
             while self.rows > 0 {
-                let rows = match self.rows {
-                    _ if const { V::REGISTERS < 8 } => self.rows.min(2),
-                    5 => 3,
-                    7 | 8 => 4,
-                    rows => rows.min(6),
+                // The height of the next tiles, and how many there are.
+                let (rows, count) = match self.rows {
+                    _ if const { V::REGISTERS < 8 } => (self.rows.min(2), self.rows / 2),
+                    5 => (3, 1),
+                    7 | 8 => (4, self.rows / 4),
+                    rows @ ..=6 => (rows, 1),
+                    // One or two rows would be a slow tile, so they join the six before them.
+                    rows => (6, rows / 6 - usize::from(matches!(rows % 6, 1 | 2))),
                 };
                 let (roomy, full) = (const { V::REGISTERS > 8 }, self.vectors == 4);
-                let (vectors, tile): (usize, unsafe fn(&Product, &mut Stream)) = match rows {
-                    1 if full && const { V::REGISTERS >= 8 } => (4, tile::<V, ELEMENT, 1, 4>),
-                    2 if full && roomy => (4, tile::<V, ELEMENT, 2, 4>),
-                    3 if full && roomy => (4, tile::<V, ELEMENT, 3, 4>),
-                    4 if full && roomy => (4, tile::<V, ELEMENT, 4, 4>),
-                    6 if full && roomy => (4, tile::<V, ELEMENT, 6, 4>),
-                    2 if full && const { V::REGISTERS == 8 } => (2, tile::<V, ELEMENT, 2, 2>),
-                    1 => (1, tile::<V, ELEMENT, 1, 1>),
-                    2 => (1, tile::<V, ELEMENT, 2, 1>),
-                    3 => (1, tile::<V, ELEMENT, 3, 1>),
-                    4 => (1, tile::<V, ELEMENT, 4, 1>),
-                    _ => (1, tile::<V, ELEMENT, 6, 1>),
+                let (vectors, tiles): (usize, unsafe fn(&Product, &mut Stream)) = match rows {
+                    1 if full && const { V::REGISTERS >= 8 } => (4, tiles::<V, ELEMENT, 1, 4>),
+                    2 if full && roomy => (4, tiles::<V, ELEMENT, 2, 4>),
+                    3 if full && roomy => (4, tiles::<V, ELEMENT, 3, 4>),
+                    4 if full && roomy => (4, tiles::<V, ELEMENT, 4, 4>),
+                    6 if full && roomy => (4, tiles::<V, ELEMENT, 6, 4>),
+                    2 if full && const { V::REGISTERS == 8 } => (2, tiles::<V, ELEMENT, 2, 2>),
+                    1 => (1, tiles::<V, ELEMENT, 1, 1>),
+                    2 => (1, tiles::<V, ELEMENT, 2, 1>),
+                    3 => (1, tiles::<V, ELEMENT, 3, 1>),
+                    4 => (1, tiles::<V, ELEMENT, 4, 1>),
+                    _ => (1, tiles::<V, ELEMENT, 6, 1>),
                 };
                 stream.spread(
                     bytes * rows * vectors,
                     all * self.vectors * self.depth.div_ceil(TICK),
                 );
-                let mut part = self;
-                for _ in 0..if vectors == 1 {
-                    self.vectors
-                } else {
-                    4 >> vectors.ilog2()
-                } {
-                    tile(&part, stream);
-                    part.sums = part.sums.wrapping_add(vectors * LANES);
-                    part.right = part
-                        .right
-                        .wrapping_add(vectors * LANES * if ELEMENT == F32 { 4 } else { 2 });
-                }
+                let rows = rows * count.max(1);
+                tiles(&Product { rows, ..self }, stream);
                 self.rows -= rows;
                 self.sums = self.sums.wrapping_add(rows * self.strides[0]);
                 self.left = self.left.wrapping_add(rows * self.strides[1]);
@@ -146,8 +140,8 @@ impl Product {
     }
 }
 
-/// The first rows and vectors of a product, in registers.
-unsafe fn tile<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECTORS: usize>(
+/// A product of whole tiles, each of which is summed in registers.
+unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECTORS: usize>(
     product: &Product,
     shared_stream: &mut Stream,
 ) {
@@ -158,42 +152,52 @@ unsafe fn tile<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECTO
     V::compiled(
         #[inline(always)]
         move || unsafe {
-            let (
-                Product {
-                    left,
-                    right,
-                    strides,
-                    depth,
-                    fresh,
-                    ..
-                },
-                mut stream,
-            ) = (*product, *shared_stream);
-            let tile = product.sums;
-            let mut sums = [[V::splat(0); VECTORS]; ROWS];
-            for (row, sums) in sums.iter_mut().enumerate().filter(|_| !fresh) {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = V::load(tile.add(row * strides[0] + vector * LANES));
-                }
-            }
-            for steps in super::pieces(0..depth, TICK) {
-                stream.tick();
-                for at in steps {
-                    let mut columns = [V::splat(0); VECTORS];
-                    for (vector, column) in columns.iter_mut().enumerate() {
-                        *column = load::<V, ELEMENT>(right, at * strides[2] + vector * LANES);
-                    }
-                    for (row, sums) in sums.iter_mut().enumerate() {
-                        let value = V::splat(left.add(row * strides[1] + at).read());
-                        for (sum, column) in sums.iter_mut().zip(columns) {
-                            *sum = column.mul_add(value, *sum);
+            let (product @ Product { strides, depth, .. }, mut stream) = (*product, *shared_stream);
+            let size = if ELEMENT == F32 { 4 } else { 2 };
+            for top in (0..product.rows).step_by(ROWS) {
+                for first in (0..product.vectors * LANES).step_by(VECTORS * LANES) {
+                    let tile = product.sums.add(top * strides[0] + first);
+                    let place = |row: usize, vector: usize| tile.add(row * strides[0] + vector * LANES);
+                    let mut sums = [[V::splat(0); VECTORS]; ROWS];
+                    for (row, sums) in sums.iter_mut().enumerate().filter(|_| !product.fresh) {
+                        for (vector, sum) in sums.iter_mut().enumerate() {
+                            *sum = V::load(place(row, vector));
                         }
                     }
-                }
-            }
-            for (row, sums) in sums.iter().enumerate() {
-                for (vector, sum) in sums.iter().enumerate() {
-                    sum.store(tile.add(row * strides[0] + vector * LANES));
+                    let (mut left, mut right) = (product.left.add(top * strides[1]), product.right.add(first * size));
+                    macro_rules! step {
+                        ($at:expr) => {{
+                            let mut columns = [V::splat(0); VECTORS];
+                            for (vector, column) in columns.iter_mut().enumerate() {
+                                *column = load::<V, ELEMENT>(right, vector * LANES);
+                            }
+                            right = opaque(right.wrapping_add(strides[2] * size));
+                            for (row, sums) in sums.iter_mut().enumerate() {
+                                let value = V::splat(left.add(row * strides[1] + $at).read());
+                                for (sum, column) in sums.iter_mut().zip(columns) {
+                                    *sum = column.mul_add(value, *sum);
+                                }
+                            }
+                        }};
+                    }
+                    // Tall tiles are limited by arithmetic, so their loop is worth unrolling.
+                    let unrolled = if ROWS < 4 { 0 } else { depth / TICK };
+                    for _ in 0..unrolled {
+                        stream.tick();
+                        eight(#[inline(always)] |at| step!(at));
+                        left = opaque(left.add(TICK));
+                    }
+                    for steps in super::pieces(0..depth - unrolled * TICK, TICK) {
+                        stream.tick();
+                        for at in steps {
+                            step!(at);
+                        }
+                    }
+                    for (row, sums) in sums.iter().enumerate() {
+                        for (vector, sum) in sums.iter().enumerate() {
+                            sum.store(place(row, vector));
+                        }
+                    }
                 }
             }
             *shared_stream = stream;

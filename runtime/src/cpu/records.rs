@@ -1,6 +1,6 @@
 //! The input of a matmul with quantized weights, in 8 bits.
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, Shape};
 use super::codes::ROUNDER;
 use super::vector::{LANES, Vector};
 
@@ -56,7 +56,7 @@ impl Record {
 pub unsafe fn quantize<V: Vector>(blocks: &Blocks, values: &[f32], record: *mut u8) {
     // SAFETY: the caller's promise. A record is plain data.
     let record = unsafe { &mut *record.cast::<Record>() };
-    let Blocks { coding, halves, wide, offset, .. } = *blocks;
+    let Blocks { coding, shape: Shape { halves, wide, .. }, offset, .. } = *blocks;
     let (vectors, group) = (coding.block / LANES, coding.group);
     let values = values.as_chunks::<LANES>().0;
     V::compiled(

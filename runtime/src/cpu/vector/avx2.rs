@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, cast};
 
-use super::{LANES, Vector};
+use super::{LANES, Vector, Work};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -91,18 +91,8 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
 
     #[inline(always)]
     fn compiled<R>(work: impl FnOnce() -> R) -> R {
-        #[inline(never)]
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn plain<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        #[inline(never)]
-        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
-        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
         // SAFETY: the trait's rule about instructions.
-        unsafe { if VNNI { with_vnni(work) } else { plain(work) } }
+        unsafe { if VNNI { work.with_vnni() } else { work.with_avx2() } }
     }
 
     #[inline(always)]

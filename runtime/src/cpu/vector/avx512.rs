@@ -6,7 +6,7 @@ use std::mem::transmute;
 
 use bytemuck::{Pod, cast};
 
-use super::{LANES, Vector};
+use super::{LANES, Vector, Work};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -53,13 +53,8 @@ unsafe impl Vector for Avx512 {
 
     #[inline(always)]
     fn compiled<R>(work: impl FnOnce() -> R) -> R {
-        #[inline(never)]
-        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn enter<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
         // SAFETY: the trait's rule about instructions.
-        unsafe { enter(work) }
+        unsafe { work.with_avx512() }
     }
 
     #[inline(always)]

@@ -236,6 +236,32 @@ pub unsafe trait Vector: Copy + 'static {
     }
 }
 
+/// Calls a closure in a function that may use some instructions. As methods of the closure, these
+/// are compiled with its module, and not all in one unit.
+#[cfg(target_arch = "x86_64")]
+trait Work<R>: FnOnce() -> R + Sized {
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn with_avx2(self) -> R {
+        self()
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+    unsafe fn with_vnni(self) -> R {
+        self()
+    }
+
+    #[inline(never)]
+    #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+    unsafe fn with_avx512(self) -> R {
+        self()
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+impl<R, F: FnOnce() -> R> Work<R> for F {}
+
 /// Hides where `address` came from. The optimiser would add an index to it in every access, which
 /// costs an x86 processor a slot each time.
 #[inline(always)]
