@@ -12,9 +12,9 @@ use tensorkiln_ir::{Coding, Layout, Levels};
 
 use super::blocks::{factors, for_bits, minimums, offset, quad, table};
 use super::codes::field;
-use super::records::{RECORD, Record};
 use super::matmul::Piece;
 use super::pieces;
+use super::records::{RECORD, Record};
 use super::stream::Stream;
 use super::vector::{Avx512 as V, Vector, eight, opaque};
 

@@ -39,7 +39,9 @@ pub struct Shape {
 impl Shape {
     pub const fn new<V: Vector>(coding: &Coding) -> Self {
         let nested = coding.nested();
-        let centred = !V::SHORT_SUMS && nested && matches!((coding.bits, coding.levels), (4, Levels::Offset(0)));
+        let centred = !V::SHORT_SUMS
+            && nested
+            && matches!((coding.bits, coding.levels), (4, Levels::Offset(0)));
         let largest = if centred { CENTRE } else { largest(coding) };
         // How many products fit an `i16`. Short sums have half of a run each.
         let room = i16::MAX as usize / (127 * largest as usize);
@@ -91,7 +93,11 @@ pub fn table(coding: &Coding) -> Option<[u8; 16]> {
 impl Blocks {
     pub fn new<V: Vector>(coding: Coding) -> Self {
         let shape = Shape::new::<V>(&coding);
-        let offset = if shape.centred { CENTRE } else { offset(&coding).into() };
+        let offset = if shape.centred {
+            CENTRE
+        } else {
+            offset(&coding).into()
+        };
         Blocks {
             coding,
             fields: Fields::new(&coding),
@@ -226,14 +232,22 @@ pub struct Packed<const BITS: usize, const TABLE: bool, const PANELS: usize> {
     scales: *const u8,
 }
 
-impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reader<V> for Packed<BITS, TABLE, PANELS> {
+impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reader<V>
+    for Packed<BITS, TABLE, PANELS>
+{
     const ONLY: Option<(usize, bool)> = Some((BITS, TABLE));
 
     #[inline(always)]
     unsafe fn new(blocks: &Blocks, piece: &Piece, panel: usize) -> Self {
         let start = piece.weights.wrapping_add(panel * piece.stride);
         let gaps = std::array::from_fn(|next| next.min(piece.panels - panel - 1) * piece.stride);
-        Packed { blocks: *blocks, gaps, block: start, unit: start, scales: start }
+        Packed {
+            blocks: *blocks,
+            gaps,
+            block: start,
+            unit: start,
+            scales: start,
+        }
     }
 
     #[inline(always)]
@@ -254,7 +268,8 @@ impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reade
     unsafe fn quad(&self, panel: usize, index: usize, wide: bool) -> [V; 2] {
         let table = TABLE.then_some(self.blocks.table.unwrap_or_default());
         // SAFETY: here and below, the caller's promise.
-        let codes = unsafe { quad::<V, BITS>(opaque(self.unit.add(self.gaps[panel])), index, table) };
+        let codes =
+            unsafe { quad::<V, BITS>(opaque(self.unit.add(self.gaps[panel])), index, table) };
         let signed = codes.xor(V::splat([0x80_u8; 4]));
         match V::SHORT_SUMS && wide {
             true => [signed, signed.sizes()],
@@ -264,7 +279,11 @@ impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reade
 
     #[inline(always)]
     unsafe fn scale(&self, panel: usize, run: usize, wide: bool) -> V {
-        let group = if self.blocks.coding.group == 16 { run } else { 0 };
+        let group = if self.blocks.coding.group == 16 {
+            run
+        } else {
+            0
+        };
         // SAFETY: as above.
         let scale = V::from_i8(unsafe { field(self.scales, self.gaps[panel] + group * PANEL) });
         match wide {
@@ -323,7 +342,10 @@ impl<V: Vector> Reader<V> for Expanded<V> {
     #[inline(always)]
     unsafe fn new(_: &Blocks, piece: &Piece, panel: usize) -> Self {
         let start = opaque(piece.buffer.cast::<Unit<V>>().wrapping_add(panel * UNITS));
-        Expanded { block: start, unit: start }
+        Expanded {
+            block: start,
+            unit: start,
+        }
     }
 
     #[inline(always)]
@@ -372,13 +394,17 @@ impl<V: Vector> Reader<V> for Expanded<V> {
 ///
 /// # Safety
 /// `piece` lies inside buffers of these blocks, and the processor has `V`.
-pub unsafe fn expand<V: Vector, R: Reader<V>>(blocks: &Blocks, piece: &Piece, shared_stream: &mut Stream) {
+pub unsafe fn expand<V: Vector, R: Reader<V>>(
+    blocks: &Blocks,
+    piece: &Piece,
+    shared_stream: &mut Stream,
+) {
     // SAFETY: the caller's promise, and the buffer is larger than four expanded panels.
     V::compiled(
         #[inline(always)]
         move || unsafe {
             let (blocks, piece, mut stream) = (*blocks, *piece, *shared_stream);
-let (coding, wide) = (blocks.coding, blocks.shape.wide);
+            let (coding, wide) = (blocks.coding, blocks.shape.wide);
             for panel in 0..piece.panels {
                 let mut reader = R::new(&blocks, &piece, panel);
                 let mut unit = piece.buffer.cast::<Unit<V>>().add(panel * UNITS);
@@ -398,10 +424,12 @@ let (coding, wide) = (blocks.coding, blocks.shape.wide);
                         eight(
                             #[inline(always)]
                             |index| {
-let [codes, sizes] = reader.quad(0, index, wide);
-(*unit).quads[index] = codes;
-if wide && V::SHORT_SUMS { (*unit).sizes[index] = sizes; }
-},
+                                let [codes, sizes] = reader.quad(0, index, wide);
+                                (*unit).quads[index] = codes;
+                                if wide && V::SHORT_SUMS {
+                                    (*unit).sizes[index] = sizes;
+                                }
+                            },
                         );
                         if coding.nested() {
                             (*unit).scales[0] = reader.scale(0, 0, wide);

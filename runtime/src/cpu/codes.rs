@@ -3,8 +3,8 @@
 
 use std::mem::offset_of;
 
-use tensorkiln_ir::{Coding, Format, Levels};
 use tensorkiln_ir::panels::{PANEL, TILE, UNIT};
+use tensorkiln_ir::{Coding, Format, Levels};
 
 use super::blocks::{Blocks, Expanded, Packed, Reader, Shape, expand, for_bits};
 use super::matmul::Piece;
@@ -62,7 +62,10 @@ impl Codes {
             };
         }
         let (direct, (kernels, panels)) = match () {
-            _ if const { V::REGISTERS > 8 } => ([direct!(1 x 4), direct!(DIRECT x 2)], expanded!([2, 4, 6] x 2)),
+            _ if const { V::REGISTERS > 8 } => (
+                [direct!(1 x 4), direct!(DIRECT x 2)],
+                expanded!([2, 4, 6] x 2),
+            ),
             _ if const { V::REGISTERS == 8 } => ([direct!(1 x 2), None], expanded!([2, 4, 4] x 1)),
             _ => ([None; 2], expanded!([1, 2, 2] x 1)),
         };
@@ -98,11 +101,34 @@ impl Codes {
             let rest = piece.rows % height;
             let whole = piece.rows - rest;
             if whole > 0 {
-                tallest(&self.blocks, &Piece { rows: whole, ..*piece }, stream);
+                tallest(
+                    &self.blocks,
+                    &Piece {
+                        rows: whole,
+                        ..*piece
+                    },
+                    stream,
+                );
             }
-            if let Some((_, last)) = self.kernels.iter().find(|kernel| (1..=kernel.0).contains(&rest)) {
-                let (inputs, tile) = (piece.inputs.add(whole * RECORD), piece.tile.add(whole * TILE));
-                last(&self.blocks, &Piece { inputs, rows: rest, tile, ..*piece }, stream);
+            if let Some((_, last)) = self
+                .kernels
+                .iter()
+                .find(|kernel| (1..=kernel.0).contains(&rest))
+            {
+                let (inputs, tile) = (
+                    piece.inputs.add(whole * RECORD),
+                    piece.tile.add(whole * TILE),
+                );
+                last(
+                    &self.blocks,
+                    &Piece {
+                        inputs,
+                        rows: rest,
+                        tile,
+                        ..*piece
+                    },
+                    stream,
+                );
             }
         }
     }
@@ -113,7 +139,10 @@ const fn occurs<V: Vector, R: Reader<V>>(wide: bool, runs: usize, nested: bool) 
     let mut index = 0;
     while let Some(format) = Format::nth(index) {
         let coding = format.coding();
-        let (shape, indexes) = (Shape::new::<V>(&coding), matches!(coding.levels, Levels::Table(_)));
+        let (shape, indexes) = (
+            Shape::new::<V>(&coding),
+            matches!(coding.levels, Levels::Table(_)),
+        );
         let read = match R::ONLY {
             Some((bits, table)) => bits == coding.bits && table == indexes,
             None => true,
@@ -181,7 +210,8 @@ unsafe fn multiply<
     V::compiled(
         #[inline(always)]
         move || unsafe {
-            let (blocks @ Blocks { coding, .. }, piece, mut stream) = (*blocks, *piece, *shared_stream);
+            let (blocks @ Blocks { coding, .. }, piece, mut stream) =
+                (*blocks, *piece, *shared_stream);
             let (units, pairs) = (if NESTED { coding.block / UNIT } else { 1 }, blocks.pairs());
             let zeros = [[V::splat(0); PANELS]; ROWS];
             // Whether the totals stay in registers from block to block.
@@ -216,7 +246,8 @@ unsafe fn multiply<
                                             0 => V::splat(*seeds.add(run).byte_add(row * RECORD)),
                                             _ => sums[row][panel],
                                         };
-                                        let inputs = V::splat(*quads.add(index).byte_add(row * RECORD));
+                                        let inputs =
+                                            V::splat(*quads.add(index).byte_add(row * RECORD));
                                         sums[row][panel] = match WIDE {
                                             true => sum.dot_wide(codes[panel], inputs),
                                             false => sum.dot(codes[panel][0], inputs),
@@ -231,11 +262,14 @@ unsafe fn multiply<
                                     });
                                     each!(|row, panel| {
                                         let (level, sum) = (levels[row][panel], sums[row][panel]);
-                                        levels[row][panel] = match !WIDE && (NESTED || V::SHORT_SUMS) {
-                                            true => level.add_pairs(sum, scales[panel]),
-                                            false if NESTED => level.add_int(sum.mul_int(scales[panel])),
-                                            false => sum,
-                                        }
+                                        levels[row][panel] =
+                                            match !WIDE && (NESTED || V::SHORT_SUMS) {
+                                                true => level.add_pairs(sum, scales[panel]),
+                                                false if NESTED => {
+                                                    level.add_int(sum.mul_int(scales[panel]))
+                                                }
+                                                false => sum,
+                                            }
                                     });
                                 },
                             );
@@ -243,18 +277,32 @@ unsafe fn multiply<
                             reader.next_unit();
                         }
 
-                        let group_sums = |row: usize, pair: usize| records[row].sums(index * pairs + pair);
-                        for pair in 0..if NESTED && !WIDE && !V::SHORT_SUMS && blocks.shape.centred { pairs } else { 0 } {
+                        let group_sums =
+                            |row: usize, pair: usize| records[row].sums(index * pairs + pair);
+                        for pair in 0..if NESTED && !WIDE && !V::SHORT_SUMS && blocks.shape.centred
+                        {
+                            pairs
+                        } else {
+                            0
+                        } {
                             let centres = by_panel!(|panel| reader.centres(panel, pair));
-                            each!(|row, panel| levels[row][panel] = levels[row][panel].add_pairs(centres[panel], V::splat(group_sums(row, pair))));
+                            each!(|row, panel| levels[row][panel] = levels[row][panel]
+                                .add_pairs(centres[panel], V::splat(group_sums(row, pair))));
                         }
                         macro_rules! finish {
                             (|$row:ident, $panel:ident| $low:expr) => {{
                                 let factors = by_panel!(|panel| reader.factors(panel));
                                 each!(|$row, $panel| {
-                                    let (total, place) = (&mut totals[$row][$panel], place($row, $panel));
+                                    let (total, place) =
+                                        (&mut totals[$row][$panel], place($row, $panel));
                                     let before = if kept { *total } else { V::load(place) };
-                                    *total = records[$row].finish(index, before, factors[$panel], levels[$row][$panel], $low);
+                                    *total = records[$row].finish(
+                                        index,
+                                        before,
+                                        factors[$panel],
+                                        levels[$row][$panel],
+                                        $low,
+                                    );
                                     if !kept {
                                         total.store(place);
                                     }
@@ -269,7 +317,8 @@ unsafe fn multiply<
                             let mut lows = zeros;
                             for pair in 0..pairs {
                                 let minimums = by_panel!(|panel| reader.minimums(panel, pair));
-                                each!(|row, panel| lows[row][panel] = lows[row][panel].add_pairs(minimums[panel], V::splat(group_sums(row, pair))));
+                                each!(|row, panel| lows[row][panel] = lows[row][panel]
+                                    .add_pairs(minimums[panel], V::splat(group_sums(row, pair))));
                             }
                             finish!(|row, panel| Some(lows[row][panel]));
                         }

@@ -58,6 +58,18 @@ fn features() -> Vec<&'static str> {
     Vec::new()
 }
 
+/// Whether a core reads faster if it prefetches into its first cache. AMD's do, by about a tenth.
+#[inline]
+pub fn prefers_near_prefetches() -> bool {
+    static AMD: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    });
+    *AMD
+}
+
 /// Whether the processor has AMX, and Linux lets this process use it.
 #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
 fn has_amx() -> bool {

@@ -52,7 +52,7 @@ pub unsafe fn multiply<V: Vector>(dtype: DType, piece: &Piece, stream: &mut Stre
     let add = match dtype {
         DType::F16 => Product::add::<V, F16>,
         DType::BF16 => Product::add::<V, BF16>,
-        
+
         _ => Product::add::<V, F32>,
     };
     // SAFETY: the caller's promise.
@@ -157,14 +157,18 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
             for top in (0..product.rows).step_by(ROWS) {
                 for first in (0..product.vectors * LANES).step_by(VECTORS * LANES) {
                     let tile = product.sums.add(top * strides[0] + first);
-                    let place = |row: usize, vector: usize| tile.add(row * strides[0] + vector * LANES);
+                    let place =
+                        |row: usize, vector: usize| tile.add(row * strides[0] + vector * LANES);
                     let mut sums = [[V::splat(0); VECTORS]; ROWS];
                     for (row, sums) in sums.iter_mut().enumerate().filter(|_| !product.fresh) {
                         for (vector, sum) in sums.iter_mut().enumerate() {
                             *sum = V::load(place(row, vector));
                         }
                     }
-                    let (mut left, mut right) = (product.left.add(top * strides[1]), product.right.add(first * size));
+                    let (mut left, mut right) = (
+                        product.left.add(top * strides[1]),
+                        product.right.add(first * size),
+                    );
                     macro_rules! step {
                         ($at:expr) => {{
                             let mut columns = [V::splat(0); VECTORS];
@@ -184,7 +188,10 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
                     let unrolled = if ROWS < 4 { 0 } else { depth / TICK };
                     for _ in 0..unrolled {
                         stream.tick();
-                        eight(#[inline(always)] |at| step!(at));
+                        eight(
+                            #[inline(always)]
+                            |at| step!(at),
+                        );
                         left = opaque(left.add(TICK));
                     }
                     for steps in super::pieces(0..depth - unrolled * TICK, TICK) {

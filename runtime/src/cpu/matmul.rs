@@ -184,6 +184,10 @@ impl Batch<'_> {
                     let padded = columns.len().next_multiple_of(depth);
                     let values = slice::from_raw_parts_mut(scratch.floats, padded);
                     values[columns.len()..].fill(0.0);
+                    let blocks = match packing.layout {
+                        Layout::Codes(coding) => Some(Blocks::new::<V>(coding)),
+                        Layout::Float(_) => None,
+                    };
                     for (chunk, values) in (columns.start / depth..).zip(values.chunks(depth)) {
                         let record = self.record(stage, chunk, row);
                         // Far from this one's other records, the next row's would each stall a store.
@@ -193,8 +197,8 @@ impl Batch<'_> {
                             stream.spread(bytes, 1);
                             stream.tick();
                         }
-                        match &packing.layout {
-                            Layout::Codes(coding) => records::quantize::<V>(&Blocks::new::<V>(*coding), values, record),
+                        match &blocks {
+                            Some(blocks) => records::quantize::<V>(blocks, values, record),
                             #[cfg(target_arch = "x86_64")]
                             _ if packing.tiled => super::amx::split(values, record),
                             _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
@@ -275,31 +279,31 @@ impl Batch<'_> {
                     .floats
                     .write_bytes(0, span.len().div_ceil(GROUP) * floats)
             };
-                for (at, steps) in pieces(0..depth, chunk).enumerate() {
-                    let bytes = chunk_bytes.min(stride - at * chunk_bytes);
-                    for group in pieces(span.clone(), GROUP) {
-                        let strips = if strip == 1 { group.len() } else { 1 };
-                        let piece = Piece {
-                            weights: weights(group.start).wrapping_add(at * chunk_bytes),
-                            stride,
-                            bytes: strips * bytes,
-                            panels: group.len(),
-                            depth: steps.len(),
-                            inputs: inputs.wrapping_add(at * self.rows.len() * record),
-                            rows: rows.len(),
-                            tile: tile(group.start),
-                            buffer: scratch.buffer,
-                        };
-                        let next = match steps.end < depth {
-                            true => piece.weights.wrapping_add(chunk_bytes),
-                            false => weights(group.start + width),
-                        };
-                        match strips {
-                            1 if few && strip > 1 => stream.reach(piece.weights),
-1 => stream = Stream::range(next, chunk_bytes),
-                            _ => stream = Stream::runs(next, chunk_bytes, [stride, 2 * stride]),
-                        }
-                        kernel(&piece, &mut stream);
+            for (at, steps) in pieces(0..depth, chunk).enumerate() {
+                let bytes = chunk_bytes.min(stride - at * chunk_bytes);
+                for group in pieces(span.clone(), GROUP) {
+                    let strips = if strip == 1 { group.len() } else { 1 };
+                    let piece = Piece {
+                        weights: weights(group.start).wrapping_add(at * chunk_bytes),
+                        stride,
+                        bytes: strips * bytes,
+                        panels: group.len(),
+                        depth: steps.len(),
+                        inputs: inputs.wrapping_add(at * self.rows.len() * record),
+                        rows: rows.len(),
+                        tile: tile(group.start),
+                        buffer: scratch.buffer,
+                    };
+                    let next = match steps.end < depth {
+                        true => piece.weights.wrapping_add(chunk_bytes),
+                        false => weights(group.start + width),
+                    };
+                    match strips {
+                        1 if few && strip > 1 => stream.reach(piece.weights),
+                        1 => stream = Stream::range(next, chunk_bytes),
+                        _ => stream = Stream::runs(next, chunk_bytes, [stride, 2 * stride]),
+                    }
+                    kernel(&piece, &mut stream);
                 }
             }
             // The rows of an expert are not neighbours in the kernel.

@@ -56,7 +56,12 @@ impl Record {
 pub unsafe fn quantize<V: Vector>(blocks: &Blocks, values: &[f32], record: *mut u8) {
     // SAFETY: the caller's promise. A record is plain data.
     let record = unsafe { &mut *record.cast::<Record>() };
-    let Blocks { coding, shape: Shape { halves, wide, .. }, offset, .. } = *blocks;
+    let Blocks {
+        coding,
+        shape: Shape { halves, wide, .. },
+        offset,
+        ..
+    } = *blocks;
     let (vectors, group) = (coding.block / LANES, coding.group);
     let values = values.as_chunks::<LANES>().0;
     V::compiled(

@@ -1,5 +1,7 @@
 //! Prefetching, spread evenly through a microkernel's arithmetic.
 
+use super::features::prefers_near_prefetches;
+
 const LINE: usize = 64;
 const PAGE: usize = 4096;
 /// How many runs of memory are fetched side by side. A core reads four pages at once about 1.5
@@ -19,6 +21,8 @@ pub struct Stream {
     /// How many bytes are overdue, and how many more fall due at each tick.
     due: isize,
     pace: isize,
+    /// Whether lines go to the first cache, or only to the second.
+    near: bool,
 }
 
 impl Stream {
@@ -32,6 +36,7 @@ impl Stream {
             end: 0,
             due: 0,
             pace: 0,
+            near: prefers_near_prefetches(),
         }
     }
 
@@ -79,9 +84,14 @@ impl Stream {
     pub fn tick(&mut self) {
         self.due += self.pace;
         while self.due > 0 {
-            for first in [self.next, self.next.wrapping_add(self.gaps[1])] {
-                prefetch(first);
-                prefetch(first.wrapping_add(self.gaps[0]));
+            let [first, third] = [self.next, self.next.wrapping_add(self.gaps[1])];
+            let [second, fourth] = [
+                first.wrapping_add(self.gaps[0]),
+                third.wrapping_add(self.gaps[0]),
+            ];
+            match self.near {
+                true => fetch::<true>(&[first, second, third, fourth]),
+                false => fetch::<false>(&[first, second, third, fourth]),
             }
             self.due -= (WAYS * LINE) as isize;
             self.next += LINE;
@@ -94,11 +104,22 @@ impl Stream {
 }
 
 #[inline(always)]
-pub fn prefetch(_address: usize) {
+pub fn prefetch(address: usize) {
+    fetch::<false>(&[address]);
+}
+
+#[inline(always)]
+fn fetch<const NEAR: bool>(_addresses: &[usize]) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(_address));
+    for &address in _addresses {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        let address = std::ptr::without_provenance(address);
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            match NEAR {
+                true => _mm_prefetch::<_MM_HINT_T0>(address),
+                false => _mm_prefetch::<_MM_HINT_T1>(address),
+            }
+        }
     }
 }

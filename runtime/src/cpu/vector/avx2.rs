@@ -92,7 +92,13 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
     #[inline(always)]
     fn compiled<R>(work: impl FnOnce() -> R) -> R {
         // SAFETY: the trait's rule about instructions.
-        unsafe { if VNNI { work.with_vnni() } else { work.with_avx2() } }
+        unsafe {
+            if VNNI {
+                work.with_vnni()
+            } else {
+                work.with_avx2()
+            }
+        }
     }
 
     #[inline(always)]

@@ -232,7 +232,10 @@ pub unsafe trait Vector: Copy + 'static {
     /// The size of each signed byte.
     #[inline(always)]
     fn sizes(self) -> Self {
-        Self::new(self.lanes::<[i8; 4]>().map(|quad| quad.map(i8::unsigned_abs)))
+        Self::new(
+            self.lanes::<[i8; 4]>()
+                .map(|quad| quad.map(i8::unsigned_abs)),
+        )
     }
 }
 
