@@ -5,7 +5,7 @@
 
 use half::f16;
 
-use crate::{AttentionKernel, Block, Bucket, Coding, DType, Layout, MatMul, Tier};
+use crate::{AttentionKernel, Block, Bucket, Coding, DType, Layout, MatMul, Nest, Tier};
 
 /// The columns of a panel.
 pub const PANEL: usize = 16;
@@ -265,6 +265,11 @@ fn read_quad(unit: &[u8], bits: usize, quad: usize, column: usize) -> [u8; 4] {
         ((word >> plane.shift) & plane.mask()) << plane.place
     });
     fields.sum::<u32>().to_le_bytes()
+}
+
+/// Whether a nest's rows are so short that its vectors hold several, as for the windows of a pool.
+pub fn by_rows(nest: &Nest) -> bool {
+    nest.columns == 1 && nest.reductions.iter().all(|r| r.length < PANEL)
 }
 
 /// The most rows of a matmul's input that are staged at once. Experts each get only some of them.

@@ -1,6 +1,6 @@
 //! A function's loops. Every function has the parameters `(arguments, lengths, tile, first row,
 //! end row, first column, end column)`. The first column is a multiple of 16, and so is the end,
-//! unless it is the last.
+//! unless it is the last. In a nest that goes `by_rows`, the same holds for the rows.
 
 use cranelift_codegen::ir::condcodes::IntCC;
 use cranelift_codegen::ir::types::{F32, F32X4, I64};
@@ -9,8 +9,8 @@ use cranelift_codegen::ir::{
 };
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
-use tensorkiln_ir::panels::TILE;
-use tensorkiln_ir::{Body, Cpu, ExprId, Kernel, Reducer, Reduction, Store};
+use tensorkiln_ir::panels::{self, TILE};
+use tensorkiln_ir::{Body, Cpu, ExprId, Kernel, ROW, Reducer, Reduction, Store};
 
 use super::math::Math;
 use super::softmax::{self, Softmax};
@@ -28,6 +28,8 @@ struct Work<'k> {
     staged: Vec<ExprId>,
     /// A softmax's weight, which is in the tile. Its two reductions are just before it.
     weight: Option<ExprId>,
+    /// See [`panels::by_rows`].
+    by_rows: bool,
 }
 
 /// The functions of `kernel`, in the order of its entries.
@@ -58,6 +60,7 @@ pub fn functions(kernel: &Kernel, cpu: &Cpu, isa: &dyn TargetIsa) -> Vec<Functio
             reductions: &nest.reductions,
             columns: nest.columns,
             stores: &nest.stores,
+            by_rows: panels::by_rows(nest),
             ..Work::default()
         })),
         Body::MatMul(matmul) => {
@@ -97,6 +100,9 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
     let [arguments, lengths, tile, top, bottom, left, right] =
         std::array::from_fn(|index| math.builder.block_params(entry)[index]);
     let mut values = Values::new(math, kernel, arguments, lengths, work.lanes);
+    if work.by_rows {
+        return by_rows(values, work, [top, bottom]);
+    }
     let stored = work.stores.iter().flat_map(|s| [s.index, s.value]);
     let roots: Vec<ExprId> = stored.chain(work.staged.iter().copied()).collect();
 
@@ -152,6 +158,39 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
     values.math.ins().return_(&[]);
 }
 
+/// The loops of a nest of one column, with a row in each lane. Reductions go term by term.
+fn by_rows(mut values: Values<'_, '_>, work: &Work<'_>, [top, bottom]: [Value; 2]) {
+    values.along = ROW;
+    let [zero, mask] = [0, -(WIDTH as i64)].map(|number| values.math.index(number));
+    let whole = values.math.ins().band(bottom, mask);
+    for (rows, width) in [([top, whole], WIDTH), ([whole, bottom], 1)] {
+        repeat(&mut values, rows, width, &[], |values, row, _| {
+            (values.row, values.reduced) = (row, Vec::new());
+            for &Reduction { by, value, length } in work.reductions {
+                let terms = [zero, values.math.index(length as i64)];
+                let identity = values.math.float(by.identity() as f32);
+                let total = repeat(values, terms, 1, &[identity], |values, column, total| {
+                    values.enter(column, width, None);
+                    let value = values.vector(value);
+                    vec![combine(&mut values.math, by, total[0], value)]
+                });
+                values.reduced.extend(total);
+            }
+            values.enter(zero, width, None);
+            values.store(work.stores);
+            Vec::new()
+        });
+    }
+    values.math.ins().return_(&[]);
+}
+
+fn combine(math: &mut Math<'_, '_>, by: Reducer, total: Value, value: Value) -> Value {
+    match by {
+        Reducer::Sum => math.ins().fadd(total, value),
+        Reducer::Max => math.at_least(total, value),
+    }
+}
+
 /// Runs `body` for every `step`th index of a range, carrying vectors from turn to turn.
 fn repeat(
     values: &mut Values<'_, '_>,
@@ -187,10 +226,7 @@ fn repeat(
 
 /// A reduction's result, in every lane. The order of its terms depends on its length alone.
 fn reduce(values: &mut Values<'_, '_>, reduction: &Reduction) -> Value {
-    let combine = |math: &mut Math<'_, '_>, total, value| match reduction.by {
-        Reducer::Sum => math.ins().fadd(total, value),
-        Reducer::Max => math.at_least(total, value),
-    };
+    let combine = |math: &mut Math<'_, '_>, total, value| combine(math, reduction.by, total, value);
     values.hoist(&[reduction.value]);
     let identity = values.math.float(reduction.by.identity() as f32);
     let (mut total, mut done) = (identity, 0);

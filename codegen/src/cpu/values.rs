@@ -1,4 +1,4 @@
-//! Expressions, four columns at a time. Floats are always vectors. Indices are 64-bit scalars, and
+//! Expressions, four columns (or rows) at a time. Floats are always vectors. Indices are 64-bit scalars, and
 //! how they step from column to column decides between a vector access and one per lane.
 
 use std::collections::HashMap;
@@ -30,6 +30,8 @@ pub struct Values<'a, 'f> {
     pub reduced: Vec<Value>,
     /// An expression that is read from the tile, and not computed.
     pub tiled: Option<ExprId>,
+    /// The variable that grows from lane to lane.
+    pub along: usize,
     kernel: &'a Kernel,
     buffers: Vec<Value>,
     lengths: Value,
@@ -63,6 +65,7 @@ impl<'a, 'f> Values<'a, 'f> {
             row: zero,
             reduced: Vec::new(),
             tiled: None,
+            along: COLUMN,
             kernel,
             buffers,
             lengths,
@@ -107,7 +110,8 @@ impl<'a, 'f> Values<'a, 'f> {
         let expr = &self.kernel.exprs[id];
         let uniform = expr.operands().iter().all(|&o| self.step(o) == Some(0));
         let step = match *expr {
-            Expr::Variable { id: COLUMN, .. } => Some(1),
+            Expr::Variable { id, .. } if id == self.along => Some(1),
+            Expr::Reduced(_) if self.along != COLUMN => None,
             Expr::Lane(_) => None,
             _ if uniform => Some(0),
             Expr::Sum { ref terms, .. } => {
@@ -132,7 +136,7 @@ impl<'a, 'f> Values<'a, 'f> {
     /// Whether the first lane of `id` is always a multiple of `span`.
     fn starts_at_multiple(&self, id: ExprId, span: i64) -> bool {
         match self.kernel.exprs[id] {
-            Expr::Variable { id: COLUMN, .. } => WIDTH as i64 % span == 0,
+            Expr::Variable { id, .. } if id == self.along => WIDTH as i64 % span == 0,
             Expr::Sum { ref terms, offset } => {
                 let fits = |&(term, by): &(ExprId, i64)| {
                     by % span == 0 || (span % by == 0 && self.starts_at_multiple(term, span / by))

@@ -22,6 +22,10 @@ const FEW_ROWS: usize = 16;
 const SPAN: usize = 4 * GROUP;
 /// The rows for which the epilogue goes along a whole span, so that it reads and writes long runs.
 const BAND: usize = 4;
+/// Weights of up to this size stay in a core's cache, or near it, from one run of rows to the next.
+const SMALL: usize = 1 << 20;
+/// A whole number of tiles, for the kernels of every tier.
+const OWN_ROWS: usize = 96;
 /// The most of a row that the prologue computes at once.
 const STRETCH: usize = 1 << 18;
 
@@ -48,7 +52,53 @@ pub struct Piece {
 /// # Safety
 /// That of [`Kernels::run`](super::Kernels::run), on a processor that has `V`.
 pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>) {
-    for rows in pieces(0..matmul.rows.length(frame.lengths), panels::batch(matmul)) {
+    let rows = matmul.rows.length(frame.lengths);
+    // SAFETY: the caller's promise.
+    unsafe {
+        match own_rows(matmul, frame, rows, team.size()) {
+            Some(height) => by_rows::<V>(matmul, frame, team, rows, height),
+            None => by_columns::<V>(matmul, frame, team, rows),
+        }
+    }
+}
+
+/// The rows of a task, if there are so many and the weights are so small that each task is best
+/// given all the columns. Its input then stays in its own cache, and the threads meet only once.
+fn own_rows(matmul: &MatMul, frame: &Frame<'_>, rows: usize, threads: usize) -> Option<usize> {
+    let bytes = |part: &Part| {
+        let (packing, _) = stage(frame, part);
+        panel_count(part).div_ceil(packing.strip()) * packing.bytes(matmul.depth)
+    };
+    let suits = rows >= 2 * threads * OWN_ROWS
+        && matmul.experts.is_none()
+        && frame.kernel.staged_bytes <= 2 * Scratch::FLOATS
+        && matmul.parts.iter().map(bytes).sum::<usize>() <= knob("SMALL", SMALL);
+    suits.then(|| (rows / (8 * threads * OWN_ROWS)).clamp(1, knob("TALL", 2)) * OWN_ROWS)
+}
+
+pub fn knob(name: &str, usual: usize) -> usize { std::env::var(name).map_or(usual, |v| v.parse().unwrap()) }
+
+unsafe fn by_rows<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>, rows: usize, height: usize) {
+    team.share(rows.div_ceil(height), &|tasks, scratch| {
+        for rows in pieces(tasks.start * height..rows.min(tasks.end * height), height) {
+            // Prologues and tiles take far less than the first half of the scratch memory.
+            let records = scratch.floats.wrapping_add(Scratch::FLOATS / 2).cast();
+            let (count, order) = (rows.len(), &[]);
+            let batch = Batch { matmul, frame, rows, order, records };
+            // SAFETY: the caller's promise. No two tasks share a row.
+            unsafe {
+                (0..count).for_each(|row| batch.stage::<V>(row, scratch));
+                for (index, part) in matmul.parts.iter().enumerate() {
+                    batch.multiply::<V>(index, 0..count, 0..panel_count(part), scratch);
+                }
+            }
+        }
+    });
+}
+
+/// The threads stage a batch together, and then share out its columns.
+unsafe fn by_columns<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>, rows: usize) {
+    for rows in pieces(0..rows, panels::batch(matmul)) {
         // SAFETY: the caller's promise.
         let (order, ends) = unsafe { sort(matmul, frame, rows.clone()) };
         let batch = Batch {
@@ -56,6 +106,7 @@ pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team
             frame,
             rows,
             order,
+            records: frame.call.workspace,
         };
         let rows = batch.rows.len();
         team.share(rows, &|rows, scratch| {
@@ -67,7 +118,7 @@ pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team
         let all: usize = matmul.parts.iter().map(panel_count).sum();
         let scarce = rows <= FEW_ROWS && all < 2 * GROUP * team.size();
         let grain = |part: &Part| match scarce {
-            true => batch.packing(part).0.strip().max(part.lanes),
+            true => stage(frame, part).0.strip().max(part.lanes),
             false => GROUP,
         };
         let count = |part: &Part| panel_count(part).div_ceil(grain(part));
@@ -100,6 +151,13 @@ pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team
             }
         });
     }
+}
+
+/// A part's packing, and the offset of its staged input.
+fn stage<'f>(frame: &Frame<'f>, part: &Part) -> &'f (Packing, usize) {
+    let mut stages = frame.kernel.stages.iter();
+    let stage = stages.find(|(packing, _)| packing.layout == part.layout);
+    stage.expect("each part has a stage")
 }
 
 fn panel_count(part: &Part) -> usize {
@@ -148,15 +206,14 @@ struct Batch<'a> {
     rows: Range<usize>,
     /// With experts, the expert and the kernel's number of each row.
     order: &'a [[u32; 2]],
+    /// Where they are staged.
+    records: *mut u8,
 }
 
-impl Batch<'_> {
-    fn packing(&self, part: &Part) -> &(Packing, usize) {
-        let mut stages = self.frame.kernel.stages.iter();
-        let stage = stages.find(|(packing, _)| packing.layout == part.layout);
-        stage.expect("each part has a stage")
-    }
+// SAFETY: threads write to records of their own rows only, and read them after all are written.
+unsafe impl Sync for Batch<'_> {}
 
+impl Batch<'_> {
     /// A row's expert, and its number in the kernel.
     fn origin(&self, row: usize) -> [usize; 2] {
         self.order
@@ -168,7 +225,7 @@ impl Batch<'_> {
 
     fn record(&self, (packing, offset): &(Packing, usize), chunk: usize, row: usize) -> *mut u8 {
         let record = (chunk * self.rows.len() + row) * packing.chunk().1;
-        self.frame.call.workspace.wrapping_add(offset + record)
+        self.records.wrapping_add(offset + record)
     }
 
     /// Runs the prologue for one row, and writes its records for each packing.
@@ -217,7 +274,7 @@ impl Batch<'_> {
         panels: Range<usize>,
         scratch: Scratch,
     ) {
-        let packing = self.packing(&self.matmul.parts[index]).0;
+        let packing = stage(self.frame, &self.matmul.parts[index]).0;
         // SAFETY: the caller's promise, and `walk` cuts pieces that lie inside their buffers.
         unsafe {
             let walk = |kernel: &dyn Fn(&Piece, &mut Stream)| {
@@ -251,7 +308,7 @@ impl Batch<'_> {
         kernel: &dyn Fn(&Piece, &mut Stream),
     ) {
         let part = &self.matmul.parts[index];
-        let stage @ (packing, _) = self.packing(part);
+        let stage @ (packing, _) = stage(self.frame, part);
         let (strip, depth, (chunk, record)) = (packing.strip(), packing.depth, packing.chunk());
         let (stride, chunk_bytes) = (packing.bytes(depth), packing.bytes(chunk));
         let (matrix, skipped) = (

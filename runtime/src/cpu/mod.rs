@@ -83,6 +83,8 @@ struct Loaded {
     /// Where in the workspace a matmul stages its input for each packing.
     stages: Vec<(Packing, usize)>,
     has_workspace: bool,
+    /// The size of a matmul's staged input.
+    staged_bytes: usize,
     /// See [`softmax::plain_arguments`].
     plain: [Option<usize>; 2],
 }
@@ -181,9 +183,9 @@ impl Kernels {
                         ..
                     }: &Selected,
                     offsets: Vec<usize>| {
-            let mut stages = Vec::new();
+            let (mut stages, mut staged_bytes) = (Vec::new(), 0);
             match &kernel.body {
-                Body::MatMul(matmul) => stages = panels::stages(matmul, bucket, config.tier).0,
+                Body::MatMul(matmul) => (stages, staged_bytes) = panels::stages(matmul, bucket, config.tier),
                 Body::Attention(attention) => attention::check(attention)?,
                 Body::Loops(_) | Body::Lookup(_) | Body::Recurrence(_) => {}
             }
@@ -194,6 +196,7 @@ impl Kernels {
                 tier: config.tier,
                 entries: offsets.into_iter().map(entry).collect(),
                 stages,
+                staged_bytes,
                 has_workspace: config.workspace_bytes > 0,
                 plain: softmax::plain_arguments(kernel),
             })
@@ -275,7 +278,10 @@ unsafe fn run<V: Vector>(frame: &Frame<'_>, team: &mut Team<'_>) {
 unsafe fn run_nest(entry: usize, nest: &Nest, frame: &Frame<'_>, team: &mut Team<'_>) {
     let rows = nest.rows.length(frame.lengths);
     let reduced: usize = nest.reductions.iter().map(|r| r.length).sum();
-    let height = (GRAIN / (nest.columns + reduced).max(1)).max(1);
+    let mut height = (GRAIN / (nest.columns + reduced).max(1)).max(1);
+    if panels::by_rows(nest) {
+        height = height.next_multiple_of(PANEL);
+    }
     // Each piece of a row would repeat the reductions.
     let width = GRAIN * (1 + reduced / PANEL);
     let across = nest.columns.div_ceil(width);
