@@ -17,7 +17,7 @@ type Inputs = HashMap<String, Vec<f64>>;
 
 fn tiers() -> impl Iterator<Item = (&'static str, Target)> {
     let host = runtime::cpu::host();
-    let names = ["x86-64", "avx2", "avx-vnni", "avx512", "amx"];
+    let names = ["x86-64", "avx2", "avx-vnni", "avx512", "avx512-bf16", "amx"];
     names.into_iter().filter_map(move |name| {
         let mut target = Target::built_in(name).unwrap();
         target.cpu.architecture = host.architecture.clone();
@@ -153,8 +153,15 @@ fn matmul_and_lookup_are_right_and_keep_their_bits() {
         let inputs = Inputs::from([("x".into(), x), ("ids".into(), ids)]);
         let mut interpreter = Interpreter::new(&graph, &weights).unwrap();
         let exact = interpreter.run(&[ROWS], &inputs).unwrap();
+        let rounded = (dtype == DType::BF16).then(|| {
+            let mut inputs = inputs.clone();
+            let x = inputs.get_mut("x").unwrap();
+            x.iter_mut().for_each(|x| *x = dtype.round(*x));
+            interpreter.run(&[ROWS], &inputs).unwrap()
+        });
 
         for (tier, target) in tiers() {
+            let exact = rounded.as_ref().filter(|_| tier == "avx512-bf16").unwrap_or(&exact);
             let artifact = compile(&graph, &weights, &target, &[1, 8, ROWS]);
             let all = run(&mut start(&artifact, 1), &[ROWS], &inputs);
             let case = format!("{dtype} on {tier}");
@@ -163,7 +170,7 @@ fn matmul_and_lookup_are_right_and_keep_their_bits() {
             } else {
                 3e-6
             };
-            for (found, exact) in all.iter().zip(&exact) {
+            for (found, exact) in all.iter().zip(exact) {
                 assert_close(found, &exact.data, tolerance, &case);
             }
 
@@ -177,7 +184,7 @@ fn matmul_and_lookup_are_right_and_keep_their_bits() {
             let reversed = run(&mut start(&artifact, 1), &[ROWS], &inputs);
             inputs.insert("x".into(), x);
             let mut context = start(&artifact, 3);
-            for rows in [0, 1, 2, 3, 5, 8, 9, 13, 16, 17, 33, 50, ROWS] {
+            for rows in [0, 1, 2, 3, 5, 8, 9, 13, 16, 17, 22, 33, 50, ROWS] {
                 for (found, all) in run(&mut context, &[rows], &inputs)
                     .iter()
                     .zip(&reversed[..2])
@@ -218,6 +225,29 @@ fn matmul_takes_more_rows_and_depth_than_it_stages_at_once() {
                 1e-4,
                 &format!("{rows} rows on {tier}"),
             );
+        }
+    }
+}
+
+/// On one thread, each task takes some rows through all the columns. On many, they share the rows.
+#[test]
+fn many_rows_of_a_small_matmul_keep_their_bits() {
+    let (rng, rows, depth, columns) = (&mut StdRng::seed_from_u64(6), 401, 512, 40);
+    for dtype in ["q4_k", "q8_0", "f32", "bf16"].map(|name| name.parse::<DType>().unwrap()) {
+        let builder = Builder::default();
+        let x = builder.input("x", Type::new(DType::F32, [rows, depth]));
+        builder.output("y", x.matmul(builder.weight("w", Type::new(dtype, [columns, depth]))));
+        let graph = builder.finish().unwrap();
+        let weights = Weights::from([("w".into(), random_weights(rng, dtype, columns * depth))]);
+        let x = whole_inputs(rng, rows, depth, dtype.block().max(32));
+        let inputs = Inputs::from([("x".into(), x)]);
+        let mut interpreter = Interpreter::new(&graph, &weights).unwrap();
+        let exact = interpreter.run(&[], &inputs).unwrap();
+        for (tier, target) in tiers() {
+            let (artifact, case) = (compile(&graph, &weights, &target, &[]), format!("{dtype} on {tier}"));
+            let [alone, shared] = [1, 3].map(|threads| run(&mut start(&artifact, threads), &[], &inputs).remove(0));
+            assert_close(&alone, &exact[0].data, 3e-6, &case);
+            assert!(bits(&alone) == bits(&shared), "{case}");
         }
     }
 }

@@ -23,6 +23,8 @@ pub enum Tier {
     AvxVnni,
     /// CPU: AVX-512 with VNNI.
     Avx512,
+    /// CPU: AVX-512, with products of `bf16`, to which the inputs of such weights are rounded.
+    Avx512Bf16,
     /// CPU: AVX-512, with the tiles of AMX for many rows.
     Amx,
 }

@@ -92,17 +92,21 @@ pub struct Packing {
     pub layout: Layout,
     /// The length of a row of weights.
     pub depth: usize,
-    /// Whether these are `bf16` for AMX: whole units, with two neighbours of a column together.
+    /// Whether these are multiplied as `bf16`: whole units, with two neighbours of a column together.
+    pub paired: bool,
+    /// Whether that is in the tiles of AMX.
     pub tiled: bool,
 }
 
 impl Packing {
     /// The packing that the kernels of `tier` read.
     pub fn new(layout: Layout, depth: usize, tier: Tier) -> Self {
+        let paired = layout == Layout::Float(DType::BF16) && matches!(tier, Tier::Avx512Bf16 | Tier::Amx);
         Packing {
             layout,
             depth,
-            tiled: layout == Layout::Float(DType::BF16) && tier == Tier::Amx,
+            paired,
+            tiled: paired && tier == Tier::Amx,
         }
     }
 
@@ -118,7 +122,7 @@ impl Packing {
     /// The size of a strip's first `depth` weights of each column.
     pub fn bytes(&self, depth: usize) -> usize {
         match &self.layout {
-            Layout::Float(dtype) if self.tiled => dtype.bytes(depth.next_multiple_of(UNIT) * TILE),
+            Layout::Float(dtype) if self.paired => dtype.bytes(depth.next_multiple_of(UNIT) * TILE),
             Layout::Float(dtype) => dtype.bytes(depth * TILE),
             Layout::Codes(coding) => depth / coding.block * Fields::new(coding).end,
         }
@@ -134,6 +138,7 @@ impl Packing {
         match self.layout {
             // Two `bf16` for each value, and a line that spreads the rows over the cache's sets.
             Layout::Float(_) if self.tiled => (256, 1024 + 64),
+            Layout::Float(_) if self.paired => (128, 256),
             Layout::Float(_) => (64, 256),
             Layout::Codes(_) => (256, 384),
         }
@@ -147,7 +152,7 @@ impl Packing {
 
     /// The position in a strip of floats of one column's weight.
     fn float_position(&self, column: usize, at: usize) -> usize {
-        match self.tiled {
+        match self.paired {
             true => (at / 2 * TILE + column) * 2 + at % 2,
             false => at * TILE + column,
         }

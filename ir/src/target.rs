@@ -42,6 +42,8 @@ impl Cpu {
     pub const AVX512: &[&str] = &["avx512bw", "avx512dq", "avx512f", "avx512vl", "avx512vnni"];
     /// What [`Tier::AvxVnni`] needs beside [`AVX2`](Self::AVX2).
     pub const AVX_VNNI: &[&str] = &["avxvnni"];
+    /// What [`Tier::Avx512Bf16`] needs beside [`AVX512`](Self::AVX512).
+    pub const BF16: &[&str] = &["avx512bf16"];
     /// What [`Tier::Amx`] needs beside [`AVX512`](Self::AVX512).
     pub const AMX: &[&str] = &["amx-bf16", "amx-int8", "amx-tile", "avx512bf16"];
 
@@ -169,6 +171,7 @@ impl Target {
         "avx2",
         "avx-vnni",
         "avx512",
+        "avx512-bf16",
         "amx",
         "vulkan-min",
         "h100",
@@ -188,6 +191,7 @@ impl Target {
             "avx2" => (Cpu::x86(&[Cpu::AVX2]), vec![]),
             "avx-vnni" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX_VNNI]), vec![]),
             "avx512" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX512]), vec![]),
+            "avx512-bf16" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX512, Cpu::BF16]), vec![]),
             "amx" => (Cpu::x86(&[Cpu::AVX2, Cpu::AVX512, Cpu::AMX]), vec![]),
             "vulkan-min" => (Cpu::x86(&[]), vec![Gpu::default()]),
             "h100" => (Cpu::x86(&[Cpu::AVX2]), vec![gpus::h100()]),

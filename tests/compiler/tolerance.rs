@@ -38,6 +38,7 @@ fn dropped_bits(tier: Tier) -> u8 {
         Tier::Coopmat | Tier::Fragments => HALF_DROPS,
         // The sum of two `bf16`.
         Tier::Amx => 6,
+        Tier::Avx512Bf16 => 15,
         _ => 0,
     }
 }

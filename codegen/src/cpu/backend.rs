@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 use tensorkiln_ir::panels::{self, PANEL, Packing};
 use tensorkiln_ir::{
-    Backend, Body, Bucket, CacheRole, Config, Cpu, Kernel, Layout, Matrix, Nest, Refusal, Tier,
+    Backend, Body, Bucket, CacheRole, Config, Cpu, DType, Kernel, Layout, Matrix, Nest, Refusal, Tier,
 };
 
 /// The bytes that a typical host reads in a nanosecond.
@@ -26,6 +26,8 @@ impl CpuBackend {
             Tier::Portable
         } else if cpu.has(Cpu::AVX512) && cpu.has(Cpu::AMX) {
             Tier::Amx
+        } else if cpu.has(Cpu::AVX512) && cpu.has(Cpu::BF16) {
+            Tier::Avx512Bf16
         } else if cpu.has(Cpu::AVX512) {
             Tier::Avx512
         } else if cpu.has(Cpu::AVX_VNNI) {
@@ -39,7 +41,7 @@ impl CpuBackend {
     /// The `f32` products that a typical host of this tier sums in a nanosecond.
     fn products(&self) -> f64 {
         match self.tier {
-            Tier::Avx512 | Tier::Amx => 250.0,
+            Tier::Avx512 | Tier::Avx512Bf16 | Tier::Amx => 250.0,
             Tier::Avx2 | Tier::AvxVnni => 120.0,
             _ => 20.0,
         }
@@ -102,8 +104,16 @@ impl Backend for CpuBackend {
             Body::Attention(attention) => panels::segments_bytes(attention, bucket),
             Body::Loops(_) | Body::Lookup(_) | Body::Recurrence(_) => 0,
         };
+        // A plan names the tier that rounds only where it does.
+        let bf16 = Layout::Float(DType::BF16);
+        let tier = match &kernel.body {
+            Body::MatMul(matmul) if matmul.parts.iter().any(|part| part.layout == bf16) => self.tier,
+            Body::Lookup(lookup) if lookup.layout == bf16 => self.tier,
+            _ if self.tier == Tier::Avx512Bf16 => Tier::Avx512,
+            _ => self.tier,
+        };
         Ok(Config {
-            tier: self.tier,
+            tier,
             workspace_bytes,
             nanoseconds: (START_NANOSECONDS + self.nanoseconds(&kernel.body, bucket)) as u64,
             ..Config::default()

@@ -22,6 +22,10 @@ use window::Window;
 /// The rows that share one reading of the keys and values.
 const ROWS: usize = 96;
 
+/// By how many powers of two a weight may pass 1, before those so far are scaled down. The branch
+/// for that is then rare enough to be predicted.
+const SLACK: f32 = 12.0;
+
 // The kernel's arguments.
 const QUERIES: usize = 0;
 const KEYS: usize = 1;
@@ -162,7 +166,7 @@ impl Attention<'_> {
 
     unsafe fn finish(&self, total: &Gathered, token: usize, head: usize) {
         let size = self.kernel.values.size;
-        // The largest score has weight 1, so the floor acts only where nothing was seen.
+        // One score has weight 1, so the floor acts only where nothing was seen.
         let mut sum: f32 = total[1].iter().sum();
         if self.kernel.sinks {
             // SAFETY: the caller's promise.
@@ -353,14 +357,22 @@ impl<'a> Tile<'a> {
             let mut stream = Stream::runs(next_keys.start, run, [run, gap]);
             next_keys.prefetch_scales();
             next_values.prefetch_scales();
+            let visible = |token| {
+                let seen = self.attention.seen(token);
+                let [from, to] =
+                    [seen.start, seen.end].map(|at| at.clamp(positions.start, positions.end));
+                from - positions.start..to - positions.start
+            };
+            // The first tokens of a prompt may see none of these positions.
+            let blind = self.tokens.clone().take_while(|&t| visible(t).is_empty()).count();
             for elements in pieces(0..kernel.keys.size.max(1), SIDE) {
                 let (right, stride) = keys.keys::<V>(0..count, elements.clone(), self.buffer);
                 let product = Product {
-                    sums: self.scores,
-                    left: self.queries.add(elements.start),
+                    sums: self.scores.add(blind * group * SIDE),
+                    left: self.queries.add(blind * group * kernel.keys.size + elements.start),
                     right,
                     strides: [SIDE, kernel.keys.size, stride],
-                    rows: self.rows,
+                    rows: self.rows - blind * group,
                     vectors: count.div_ceil(LANES),
                     depth: elements.len().min(kernel.keys.size),
                     fresh: elements.start == 0,
@@ -369,14 +381,8 @@ impl<'a> Tile<'a> {
                 keys.multiply::<V>(product, self.buffer, &mut stream, bytes);
             }
 
-            let visible = |token| {
-                let seen = self.attention.seen(token);
-                let [from, to] =
-                    [seen.start, seen.end].map(|at| at.clamp(positions.start, positions.end));
-                from - positions.start..to - positions.start
-            };
             // A weight of zero would let a NaN through, so only tokens that see alike go together.
-            let mut token = self.tokens.start;
+            let mut token = self.tokens.start + blind;
             while token < self.tokens.end {
                 let seen = visible(token);
                 let alike = (token..self.tokens.end)
@@ -412,7 +418,8 @@ impl<'a> Tile<'a> {
         }
     }
 
-    /// Turns the scores that some rows see, from the position `start` on, into weights, relative to the largest so far.
+    /// Turns the scores that some rows see, from the position `start` on, into weights, relative to
+    /// a large one so far.
     unsafe fn weigh<V: Vector>(&self, rows: Range<usize>, start: usize, seen: Range<usize>) {
         let cap = self
             .attention
@@ -460,7 +467,7 @@ impl<'a> Tile<'a> {
                         V::new(scores[3]),
                     ];
                     let (largest, mut top) = (a.max(b).max(c.max(d)).largest(), V::new(part[0]));
-                    if largest > part[0][0] {
+                    if largest > part[0][0] + SLACK {
                         let fade = exp2(top.sub(V::splat(largest)));
                         top = V::splat(largest);
                         part[0] = top.lanes();

@@ -9,7 +9,7 @@ use tensorkiln_ir::{Coding, Format, Levels};
 use super::blocks::{Blocks, Expanded, Packed, Reader, Shape, expand, for_bits};
 use super::matmul::Piece;
 use super::records::{RECORD, Record};
-use super::stream::Stream;
+use super::stream::{LINE, Stream, fetch};
 use super::vector::{Vector, eight, opaque};
 
 /// Adding this to a small `f32` rounds it to a whole number, which is then in the sum's low bits.
@@ -235,6 +235,15 @@ unsafe fn multiply<
                         let mut levels = zeros;
                         for _ in 0..units {
                             stream.tick();
+                            // The processor does not foresee the next tile's records and totals.
+                            if R::ONLY.is_none() && left == 0 {
+                                let done = quads.addr() - inputs.addr();
+                                for (start, bytes) in [(inputs.addr(), ROWS * RECORD), (tile.addr(), ROWS * 4 * TILE)] {
+                                    for line in 0..(bytes / 8).div_ceil(LINE) {
+                                        fetch::<true>(&[start + bytes + done * (bytes / 256) + line * LINE]);
+                                    }
+                                }
+                            }
                             let mut sums = zeros;
                             eight(
                                 #[inline(always)]

@@ -43,6 +43,7 @@ fn features() -> Vec<&'static str> {
         "fma",
         "sse4.2",
         "avxvnni",
+        "avx512bf16",
         "avx512bw",
         "avx512dq",
         "avx512f",

@@ -1,11 +1,11 @@
 //! Products in `f32`, for float weights and for attention. Each sum runs along the depth in order.
 
-use tensorkiln_ir::DType;
-use tensorkiln_ir::panels::TILE;
+use tensorkiln_ir::panels::{Packing, TILE};
+use tensorkiln_ir::{DType, Layout};
 
 use super::codes::field;
 use super::matmul::Piece;
-use super::stream::Stream;
+use super::stream::{Stream, fetch};
 use super::vector::{LANES, Vector, eight, opaque};
 
 /// The most depth, and the most columns, of a product.
@@ -20,6 +20,8 @@ pub type Element = u8;
 pub const F32: Element = 0;
 pub const F16: Element = 1;
 pub const BF16: Element = 2;
+/// Two `bf16` that are neighbours along the depth, on the left side too.
+const PAIRS: Element = 3;
 
 /// `sums[row][column] += left[row][at] * right[at][column]`, over whole vectors of columns.
 #[derive(Clone, Copy)]
@@ -37,8 +39,8 @@ pub struct Product {
 }
 
 /// # Safety
-/// `piece` lies inside buffers of `dtype`, and the processor has `V`.
-pub unsafe fn multiply<V: Vector>(dtype: DType, piece: &Piece, stream: &mut Stream) {
+/// `piece` lies inside buffers of `packing`, and the processor has `V`.
+pub unsafe fn multiply<V: Vector>(packing: &Packing, piece: &Piece, stream: &mut Stream) {
     let product = Product {
         sums: piece.tile,
         left: piece.inputs.cast(),
@@ -46,17 +48,33 @@ pub unsafe fn multiply<V: Vector>(dtype: DType, piece: &Piece, stream: &mut Stre
         strides: [TILE, SIDE, TILE],
         rows: piece.rows,
         vectors: piece.panels,
-        depth: piece.depth,
+        depth: piece.depth.div_ceil(1 + usize::from(packing.paired)),
         fresh: false,
     };
-    let add = match dtype {
-        DType::F16 => Product::add::<V, F16>,
-        DType::BF16 => Product::add::<V, BF16>,
-
+    let add = match packing.layout {
+        _ if const { V::REGISTERS > 8 } && packing.paired => Product::add::<V, PAIRS>,
+        Layout::Float(DType::F16) => Product::add::<V, F16>,
+        Layout::Float(DType::BF16) => Product::add::<V, BF16>,
         _ => Product::add::<V, F32>,
     };
     // SAFETY: the caller's promise.
     unsafe { add(product, piece.buffer, stream, piece.bytes) }
+}
+
+/// Writes the record of a chunk of `values`, for paired weights.
+///
+/// # Safety
+/// `record` has room for one, and the processor has `V` with `bf16`.
+pub unsafe fn round<V: Vector>(values: &[f32], record: *mut u8) {
+    V::compiled(
+        #[inline(always)]
+        move || {
+            for (index, &values) in values.as_chunks::<LANES>().0.iter().enumerate() {
+                // SAFETY: the caller's promise.
+                unsafe { *record.cast::<[u16; LANES]>().add(index) = V::new(values).to_bf16() };
+            }
+        },
+    );
 }
 
 /// The vector at some index of `right`.
@@ -65,7 +83,7 @@ unsafe fn load<V: Vector, const ELEMENT: Element>(right: *const u8, index: usize
     // SAFETY: the caller's promise.
     unsafe {
         match ELEMENT {
-            F32 => V::load(right.add(4 * index)),
+            F32 | PAIRS => V::load(right.add(4 * index)),
             F16 => V::from_f16(field(right, 2 * index)),
             _ => V::from_u16(field(right, 2 * index)).shift_left(16),
         }
@@ -85,7 +103,7 @@ impl Product {
     ) {
         // SAFETY: the caller's promise. Each tile is a part of the product.
         unsafe {
-            if ELEMENT != F32 && self.rows >= MANY_ROWS {
+            if matches!(ELEMENT, F16 | BF16) && self.rows >= MANY_ROWS {
                 V::compiled(
                     #[inline(always)]
                     move || {
@@ -153,7 +171,7 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
         #[inline(always)]
         move || unsafe {
             let (product @ Product { strides, depth, .. }, mut stream) = (*product, *shared_stream);
-            let size = if ELEMENT == F32 { 4 } else { 2 };
+            let size = if matches!(ELEMENT, F16 | BF16) { 2 } else { 4 };
             for top in (0..product.rows).step_by(ROWS) {
                 for first in (0..product.vectors * LANES).step_by(VECTORS * LANES) {
                     let tile = product.sums.add(top * strides[0] + first);
@@ -179,15 +197,23 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
                             for (row, sums) in sums.iter_mut().enumerate() {
                                 let value = V::splat(left.add(row * strides[1] + $at).read());
                                 for (sum, column) in sums.iter_mut().zip(columns) {
-                                    *sum = column.mul_add(value, *sum);
+                                    *sum = match ELEMENT {
+                                        PAIRS => sum.add_bf16_pairs(column, value),
+                                        _ => column.mul_add(value, *sum),
+                                    };
                                 }
                             }
                         }};
                     }
                     // Tall tiles are limited by arithmetic, so their loop is worth unrolling.
                     let unrolled = if ROWS < 4 { 0 } else { depth / TICK };
-                    for _ in 0..unrolled {
+                    for turn in 0..unrolled {
                         stream.tick();
+                        // The processor does not foresee the rows of the next tile.
+                        for row in (ROWS..2 * ROWS).filter(|_| first == 0) {
+                            let sums = tile.wrapping_add(row * strides[0] + turn * TICK);
+                            fetch::<true>(&[left.wrapping_add(row * strides[1]).addr(), sums.addr()]);
+                        }
                         eight(
                             #[inline(always)]
                             |at| step!(at),

@@ -23,7 +23,7 @@ const SPAN: usize = 4 * GROUP;
 /// The rows for which the epilogue goes along a whole span, so that it reads and writes long runs.
 const BAND: usize = 4;
 /// Weights of up to this size stay in a core's cache, or near it, from one run of rows to the next.
-const SMALL: usize = 1 << 20;
+const SMALL: usize = 2 << 20;
 /// A whole number of tiles, for the kernels of every tier.
 const OWN_ROWS: usize = 96;
 /// The most of a row that the prologue computes at once.
@@ -72,11 +72,9 @@ fn own_rows(matmul: &MatMul, frame: &Frame<'_>, rows: usize, threads: usize) -> 
     let suits = rows >= 2 * threads * OWN_ROWS
         && matmul.experts.is_none()
         && frame.kernel.staged_bytes <= 2 * Scratch::FLOATS
-        && matmul.parts.iter().map(bytes).sum::<usize>() <= knob("SMALL", SMALL);
-    suits.then(|| (rows / (8 * threads * OWN_ROWS)).clamp(1, knob("TALL", 2)) * OWN_ROWS)
+        && matmul.parts.iter().map(bytes).sum::<usize>() <= SMALL;
+    suits.then(|| (rows / (8 * threads * OWN_ROWS)).clamp(1, 2) * OWN_ROWS)
 }
-
-pub fn knob(name: &str, usual: usize) -> usize { std::env::var(name).map_or(usual, |v| v.parse().unwrap()) }
 
 unsafe fn by_rows<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>, rows: usize, height: usize) {
     team.share(rows.div_ceil(height), &|tasks, scratch| {
@@ -258,6 +256,7 @@ impl Batch<'_> {
                             Some(blocks) => records::quantize::<V>(blocks, values, record),
                             #[cfg(target_arch = "x86_64")]
                             _ if packing.tiled => super::amx::split(values, record),
+                            _ if const { V::REGISTERS > 8 } && packing.paired => floats::round::<V::Floats>(values, record),
                             _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
                         }
                     }
@@ -287,8 +286,8 @@ impl Batch<'_> {
                 return walk(&|piece, stream| tiles.multiply(piece, stream));
             }
             match packing.layout {
-                Layout::Float(dtype) => {
-                    walk(&|p, stream| floats::multiply::<V::Floats>(dtype, p, stream))
+                Layout::Float(_) => {
+                    walk(&|p, stream| floats::multiply::<V::Floats>(&packing, p, stream))
                 }
                 Layout::Codes(coding) => {
                     let codes = Codes::new::<V>(coding);

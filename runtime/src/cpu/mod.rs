@@ -232,7 +232,7 @@ impl Kernels {
                 #[cfg(target_arch = "x86_64")]
                 Tier::AvxVnni => run::<vector::Avx2<true>>,
                 #[cfg(target_arch = "x86_64")]
-                Tier::Avx512 | Tier::Amx => run::<vector::Avx512>,
+                Tier::Avx512 | Tier::Avx512Bf16 | Tier::Amx => run::<vector::Avx512>,
                 _ => run::<vector::Portable>,
             };
             // SAFETY: the caller's promise, and `load` has seen the tier's features.

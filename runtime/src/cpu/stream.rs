@@ -2,7 +2,7 @@
 
 use super::features::prefers_near_prefetches;
 
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 const PAGE: usize = 4096;
 /// How many runs of memory are fetched side by side. A core reads four pages at once about 1.5
 /// times as fast as it reads one after the other.
@@ -108,8 +108,9 @@ pub fn prefetch(address: usize) {
     fetch::<false>(&[address]);
 }
 
+/// Fetches some lines into the first cache if they are `NEAR`, or else into the second.
 #[inline(always)]
-fn fetch<const NEAR: bool>(_addresses: &[usize]) {
+pub fn fetch<const NEAR: bool>(_addresses: &[usize]) {
     #[cfg(target_arch = "x86_64")]
     for &address in _addresses {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};

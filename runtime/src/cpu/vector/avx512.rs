@@ -38,6 +38,29 @@ fn add_pairs(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
     sum
 }
 
+/// In assembly, so that the kernels around them need not be compiled with the extension. It is not
+/// marked as pure, since the optimiser would then reorder the products, and spill.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn add_bf16_pairs(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    // SAFETY: it only computes, and the caller has the extension.
+    unsafe {
+        asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags))
+    };
+    sum
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn to_bf16(values: __m512i) -> __m256i {
+    let rounded;
+    // SAFETY: as above.
+    unsafe {
+        asm!("vcvtneps2bf16 {}, {}", lateout(ymm_reg) rounded, in(zmm_reg) values, options(pure, nomem, nostack, preserves_flags))
+    };
+    rounded
+}
+
 impl Avx512 {
     #[inline(always)]
     fn floats(self) -> __m512 {
@@ -96,6 +119,8 @@ unsafe impl Vector for Avx512 {
         look_up(self, table: [u8; 16]) -> Self =
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), self.0);
         dot(self, codes: Self, inputs: Self) -> Self = pinned(_mm512_dpbusd_epi32(self.0, codes.0, inputs.0));
+        add_bf16_pairs(self, a: Self, b: Self) -> Self = add_bf16_pairs(self.0, a.0, b.0);
+        to_bf16(self) -> [u16; LANES] = to_bf16(self.0);
         add_pairs(self, a: Self, b: Self) -> Self = add_pairs(self.0, a.0, b.0);
     }
 }

@@ -23,7 +23,7 @@ use std::array::from_fn;
 use std::mem::transmute_copy;
 
 use bytemuck::{Pod, cast};
-use half::f16;
+use half::{bf16, f16};
 
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -180,6 +180,20 @@ pub unsafe trait Vector: Copy + 'static {
     #[inline(always)]
     fn add_pairs(self, a: Self, b: Self) -> Self {
         self.add_int(a.dot_pairs(b))
+    }
+
+    /// Adds the products of two `bf16`. AVX-512 needs its extension for them, here and below.
+    #[inline(always)]
+    fn add_bf16_pairs(self, a: Self, b: Self) -> Self {
+        let high = Self::splat(0xffff_0000_u32);
+        let sum = a.and(high).mul_add(b.and(high), self);
+        a.shift_left(16).mul_add(b.shift_left(16), sum)
+    }
+
+    /// The nearest `bf16`.
+    #[inline(always)]
+    fn to_bf16(self) -> [u16; LANES] {
+        self.lanes().map(|lane| bf16::from_f32(lane).to_bits())
     }
 
     /// The largest float.
