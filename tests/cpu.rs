@@ -161,7 +161,10 @@ fn matmul_and_lookup_are_right_and_keep_their_bits() {
         });
 
         for (tier, target) in tiers() {
-            let exact = rounded.as_ref().filter(|_| tier == "avx512-bf16").unwrap_or(&exact);
+            let exact = rounded
+                .as_ref()
+                .filter(|_| tier == "avx512-bf16")
+                .unwrap_or(&exact);
             let artifact = compile(&graph, &weights, &target, &[1, 8, ROWS]);
             let all = run(&mut start(&artifact, 1), &[ROWS], &inputs);
             let case = format!("{dtype} on {tier}");
@@ -236,7 +239,10 @@ fn many_rows_of_a_small_matmul_keep_their_bits() {
     for dtype in ["q4_k", "q8_0", "f32", "bf16"].map(|name| name.parse::<DType>().unwrap()) {
         let builder = Builder::default();
         let x = builder.input("x", Type::new(DType::F32, [rows, depth]));
-        builder.output("y", x.matmul(builder.weight("w", Type::new(dtype, [columns, depth]))));
+        builder.output(
+            "y",
+            x.matmul(builder.weight("w", Type::new(dtype, [columns, depth]))),
+        );
         let graph = builder.finish().unwrap();
         let weights = Weights::from([("w".into(), random_weights(rng, dtype, columns * depth))]);
         let x = whole_inputs(rng, rows, depth, dtype.block().max(32));
@@ -244,8 +250,12 @@ fn many_rows_of_a_small_matmul_keep_their_bits() {
         let mut interpreter = Interpreter::new(&graph, &weights).unwrap();
         let exact = interpreter.run(&[], &inputs).unwrap();
         for (tier, target) in tiers() {
-            let (artifact, case) = (compile(&graph, &weights, &target, &[]), format!("{dtype} on {tier}"));
-            let [alone, shared] = [1, 3].map(|threads| run(&mut start(&artifact, threads), &[], &inputs).remove(0));
+            let (artifact, case) = (
+                compile(&graph, &weights, &target, &[]),
+                format!("{dtype} on {tier}"),
+            );
+            let [alone, shared] =
+                [1, 3].map(|threads| run(&mut start(&artifact, threads), &[], &inputs).remove(0));
             assert_close(&alone, &exact[0].data, 3e-6, &case);
             assert!(bits(&alone) == bits(&shared), "{case}");
         }

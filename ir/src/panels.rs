@@ -101,7 +101,8 @@ pub struct Packing {
 impl Packing {
     /// The packing that the kernels of `tier` read.
     pub fn new(layout: Layout, depth: usize, tier: Tier) -> Self {
-        let paired = layout == Layout::Float(DType::BF16) && matches!(tier, Tier::Avx512Bf16 | Tier::Amx);
+        let paired =
+            layout == Layout::Float(DType::BF16) && matches!(tier, Tier::Avx512Bf16 | Tier::Amx);
         Packing {
             layout,
             depth,

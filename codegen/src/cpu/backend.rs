@@ -3,7 +3,8 @@
 use rayon::prelude::*;
 use tensorkiln_ir::panels::{self, PANEL, Packing};
 use tensorkiln_ir::{
-    Backend, Body, Bucket, CacheRole, Config, Cpu, DType, Kernel, Layout, Matrix, Nest, Refusal, Tier,
+    Backend, Body, Bucket, CacheRole, Config, Cpu, DType, Kernel, Layout, Matrix, Nest, Refusal,
+    Tier,
 };
 
 /// The bytes that a typical host reads in a nanosecond.
@@ -107,7 +108,9 @@ impl Backend for CpuBackend {
         // A plan names the tier that rounds only where it does.
         let bf16 = Layout::Float(DType::BF16);
         let tier = match &kernel.body {
-            Body::MatMul(matmul) if matmul.parts.iter().any(|part| part.layout == bf16) => self.tier,
+            Body::MatMul(matmul) if matmul.parts.iter().any(|part| part.layout == bf16) => {
+                self.tier
+            }
             Body::Lookup(lookup) if lookup.layout == bf16 => self.tier,
             _ if self.tier == Tier::Avx512Bf16 => Tier::Avx512,
             _ => self.tier,

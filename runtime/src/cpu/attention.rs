@@ -364,12 +364,18 @@ impl<'a> Tile<'a> {
                 from - positions.start..to - positions.start
             };
             // The first tokens of a prompt may see none of these positions.
-            let blind = self.tokens.clone().take_while(|&t| visible(t).is_empty()).count();
+            let blind = self
+                .tokens
+                .clone()
+                .take_while(|&t| visible(t).is_empty())
+                .count();
             for elements in pieces(0..kernel.keys.size.max(1), SIDE) {
                 let (right, stride) = keys.keys::<V>(0..count, elements.clone(), self.buffer);
                 let product = Product {
                     sums: self.scores.add(blind * group * SIDE),
-                    left: self.queries.add(blind * group * kernel.keys.size + elements.start),
+                    left: self
+                        .queries
+                        .add(blind * group * kernel.keys.size + elements.start),
                     right,
                     strides: [SIDE, kernel.keys.size, stride],
                     rows: self.rows - blind * group,

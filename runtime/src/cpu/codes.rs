@@ -238,9 +238,15 @@ unsafe fn multiply<
                             // The processor does not foresee the next tile's records and totals.
                             if R::ONLY.is_none() && left == 0 {
                                 let done = quads.addr() - inputs.addr();
-                                for (start, bytes) in [(inputs.addr(), ROWS * RECORD), (tile.addr(), ROWS * 4 * TILE)] {
+                                for (start, bytes) in [
+                                    (inputs.addr(), ROWS * RECORD),
+                                    (tile.addr(), ROWS * 4 * TILE),
+                                ] {
                                     for line in 0..(bytes / 8).div_ceil(LINE) {
-                                        fetch::<true>(&[start + bytes + done * (bytes / 256) + line * LINE]);
+                                        fetch::<true>(&[start
+                                            + bytes
+                                            + done * (bytes / 256)
+                                            + line * LINE]);
                                     }
                                 }
                             }

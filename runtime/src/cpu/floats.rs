@@ -212,7 +212,10 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
                         // The processor does not foresee the rows of the next tile.
                         for row in (ROWS..2 * ROWS).filter(|_| first == 0) {
                             let sums = tile.wrapping_add(row * strides[0] + turn * TICK);
-                            fetch::<true>(&[left.wrapping_add(row * strides[1]).addr(), sums.addr()]);
+                            fetch::<true>(&[
+                                left.wrapping_add(row * strides[1]).addr(),
+                                sums.addr(),
+                            ]);
                         }
                         eight(
                             #[inline(always)]

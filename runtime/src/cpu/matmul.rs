@@ -76,13 +76,25 @@ fn own_rows(matmul: &MatMul, frame: &Frame<'_>, rows: usize, threads: usize) -> 
     suits.then(|| (rows / (8 * threads * OWN_ROWS)).clamp(1, 2) * OWN_ROWS)
 }
 
-unsafe fn by_rows<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>, rows: usize, height: usize) {
+unsafe fn by_rows<V: Vector>(
+    matmul: &MatMul,
+    frame: &Frame<'_>,
+    team: &mut Team<'_>,
+    rows: usize,
+    height: usize,
+) {
     team.share(rows.div_ceil(height), &|tasks, scratch| {
         for rows in pieces(tasks.start * height..rows.min(tasks.end * height), height) {
             // Prologues and tiles take far less than the first half of the scratch memory.
             let records = scratch.floats.wrapping_add(Scratch::FLOATS / 2).cast();
             let (count, order) = (rows.len(), &[]);
-            let batch = Batch { matmul, frame, rows, order, records };
+            let batch = Batch {
+                matmul,
+                frame,
+                rows,
+                order,
+                records,
+            };
             // SAFETY: the caller's promise. No two tasks share a row.
             unsafe {
                 (0..count).for_each(|row| batch.stage::<V>(row, scratch));
@@ -95,7 +107,12 @@ unsafe fn by_rows<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team
 }
 
 /// The threads stage a batch together, and then share out its columns.
-unsafe fn by_columns<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>, rows: usize) {
+unsafe fn by_columns<V: Vector>(
+    matmul: &MatMul,
+    frame: &Frame<'_>,
+    team: &mut Team<'_>,
+    rows: usize,
+) {
     for rows in pieces(0..rows, panels::batch(matmul)) {
         // SAFETY: the caller's promise.
         let (order, ends) = unsafe { sort(matmul, frame, rows.clone()) };
@@ -256,7 +273,9 @@ impl Batch<'_> {
                             Some(blocks) => records::quantize::<V>(blocks, values, record),
                             #[cfg(target_arch = "x86_64")]
                             _ if packing.tiled => super::amx::split(values, record),
-                            _ if const { V::REGISTERS > 8 } && packing.paired => floats::round::<V::Floats>(values, record),
+                            _ if const { V::REGISTERS > 8 } && packing.paired => {
+                                floats::round::<V::Floats>(values, record)
+                            }
                             _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
                         }
                     }

@@ -185,7 +185,9 @@ impl Kernels {
                     offsets: Vec<usize>| {
             let (mut stages, mut staged_bytes) = (Vec::new(), 0);
             match &kernel.body {
-                Body::MatMul(matmul) => (stages, staged_bytes) = panels::stages(matmul, bucket, config.tier),
+                Body::MatMul(matmul) => {
+                    (stages, staged_bytes) = panels::stages(matmul, bucket, config.tier)
+                }
                 Body::Attention(attention) => attention::check(attention)?,
                 Body::Loops(_) | Body::Lookup(_) | Body::Recurrence(_) => {}
             }
