@@ -27,8 +27,9 @@ CPU_ROWS = "prefill:512,prefill:8,decode,decodex8,prefill:512@4096,decode@4096"
 TABLES = {
     "cpu": {
         "llama-3.2-1b:q4_k_m": CPU_ROWS,
+        "llama-3.2-1b:q4_0": CPU_ROWS,
         "qwen3-0.6b:q8_0": CPU_ROWS,
-        "qwen3-0.6b:f16": "prefill:512,decode",
+        "qwen3-0.6b:f16": CPU_ROWS,
     },
     "gpu": {
         "llama-3.1-8b:q4_k_m": (

@@ -2,7 +2,7 @@
 //
 //     cc -O2 -march=native -fopenmp peaks.c -o peaks && OMP_NUM_THREADS=2 ./peaks
 //
-// With -march=haswell it gives the limits of AVX2.
+// With -march=haswell it gives the limits of AVX2. With an argument, it only reads.
 
 #include <immintrin.h>
 #include <omp.h>
@@ -68,11 +68,12 @@ static void report(const char *unit, double (*work)(void)) {
     printf("%8.1f %s\n", best / 1e9, unit);
 }
 
-int main(void) {
+int main(int count, char **arguments) {
     if (!(memory = aligned_alloc(2 << 20, MEMORY))) return perror("peaks"), 1;
     madvise(memory, MEMORY, MADV_HUGEPAGE);
     memset(memory, 1, MEMORY);
     report("GB/s read", reading);
+    if (count > 1) return 0;
     report("GFLOP/s in f32", floats);
     report("GOP/s in int8", bytes);
 }
