@@ -1,13 +1,16 @@
 //! Linear recurrences. The columns of a state are independent, so a task takes a strip of them
 //! through all the tokens of one slot while it stays in cache. A head holds its strips one after
 //! the other, each row by row.
+//!
+//! A token costs three to five products for each element of the state. Chunks of tokens as matmuls
+//! would save one at most, and a token's bits would depend on its batch.
 
 use std::slice::from_raw_parts;
 
 use tensorkiln_ir::{Recurrence, Rule};
 
 use super::softmax::exp;
-use super::stream::prefetch;
+use super::stream::{fetch, prefetch};
 use super::vector::{LANES, Vector};
 use super::{Frame, Team, pieces};
 
@@ -41,7 +44,12 @@ pub unsafe fn run<V: Vector>(kernel: &Recurrence, frame: &Frame<'_>, team: &mut 
             let (piece, slot) = (task / kernel.slots, task % kernel.slots);
             let left = piece % across * WIDE * LANES;
             let whole = left + WIDE * LANES <= columns;
-            let width = if whole { WIDE * LANES } else { LANES };
+            // With few registers, a strip is swept in halves.
+            let width = match whole {
+                true if const { V::REGISTERS > 8 } => WIDE * LANES,
+                true => WIDE / 2 * LANES,
+                false => LANES,
+            };
             for columns in pieces(left..columns.min(left + WIDE * LANES), width) {
                 let strip = Strip {
                     kernel,
@@ -50,14 +58,16 @@ pub unsafe fn run<V: Vector>(kernel: &Recurrence, frame: &Frame<'_>, team: &mut 
                     head: piece / across,
                     left: columns.start,
                     width: columns.len(),
+                    pitch: if whole { WIDE * LANES } else { columns.len() },
                     table: scratch.floats,
                 };
                 // SAFETY: the caller's promise, and no other task has this strip.
                 V::compiled(
                     #[inline(always)]
-                    || unsafe {
+                    move || unsafe {
                         match whole {
-                            true => strip.sweep::<V, WIDE>(),
+                            true if const { V::REGISTERS > 8 } => strip.sweep::<V, WIDE>(),
+                            true => strip.sweep::<V, { WIDE / 2 }>(),
                             false => strip.sweep::<V, 1>(),
                         }
                     },
@@ -66,6 +76,9 @@ pub unsafe fn run<V: Vector>(kernel: &Recurrence, frame: &Frame<'_>, team: &mut 
         }
     });
 }
+
+/// The first row of a strip's state, and the floats from one row to the next.
+type Rows = (*mut f32, usize);
 
 /// Some columns of one head of one slot. Its unsafe methods need the call to have them, and `N`
 /// to be the number of vectors that hold them.
@@ -76,7 +89,9 @@ struct Strip<'a> {
     head: usize,
     left: usize,
     width: usize,
-    /// Scratch memory for the rates or the filters, laid out as the state is.
+    /// The floats from one row of the state to the next.
+    pitch: usize,
+    /// Scratch memory for the rates or the filters, row by row, and then for a copy of the state.
     table: *mut f32,
 }
 
@@ -117,8 +132,10 @@ impl Strip<'_> {
     unsafe fn sweep<V: Vector, const N: usize>(&self) {
         let (kernel, rows) = (self.kernel, self.kernel.key_size);
         let first = self.head * kernel.value_size + self.left;
-        let state = (self.slot * kernel.heads * kernel.value_size + first) * rows;
-        let state = self.floats(STATE, state);
+        let within = if N > 1 { self.left % self.pitch } else { 0 };
+        let start = (self.slot * kernel.heads * kernel.value_size + first - within) * rows;
+        let home = (self.floats(STATE, start + within), self.pitch);
+        let (mut state, mut steps) = (home, 0);
         let mut unread = match kernel.rule {
             Rule::Selective => Some(RATES),
             Rule::Convolution => Some(FILTERS),
@@ -139,27 +156,60 @@ impl Strip<'_> {
                         }
                     }
                 }
+                // Rows with gaps between them would crowd into half the sets of the cache.
+                if steps == 1 && self.width < self.pitch {
+                    state = (self.table.add(rows * self.width), self.width);
+                    self.copy::<V, N>(home, state);
+                }
                 if *self.floats(POSITIONS, token).cast::<i32>() == 0 {
-                    state.write_bytes(0, rows * self.width);
+                    for row in 0..rows {
+                        self.store([V::splat(0); N], state.0.add(row * state.1));
+                    }
                 }
                 self.step::<V, N>(state, token * kernel.heads + self.head);
+                steps += 1;
             }
+            if state != home {
+                self.copy::<V, N>(state, home);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn copy<V: Vector, const N: usize>(&self, from: Rows, to: Rows) {
+        for row in 0..self.kernel.key_size {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.store(
+                    self.load::<V, N>(from.0.add(row * from.1)),
+                    to.0.add(row * to.1),
+                )
+            };
         }
     }
 
     /// Runs one token, for which this head is the entry `own` of `[tokens, heads]`.
     #[inline(always)]
-    unsafe fn step<V: Vector, const N: usize>(&self, state: *mut f32, own: usize) {
+    unsafe fn step<V: Vector, const N: usize>(&self, state: Rows, own: usize) {
         let (kernel, rows) = (self.kernel, self.kernel.key_size);
         let (at, group) = (
             own * kernel.value_size + self.left,
             own / (kernel.heads / kernel.groups) * rows,
         );
+        for line in (0..rows)
+            .step_by(LANES)
+            .filter(|_| kernel.rule != Rule::Convolution)
+        {
+            let next = group + kernel.groups * rows + line;
+            fetch::<true>(&[QUERIES, KEYS].map(|slot| self.floats(slot, next).addr()));
+        }
         // A token's row is far from the last one's, further than the processor looks ahead.
         for soon in (0..N).map(|i| at + AHEAD * kernel.heads * kernel.value_size + i * LANES) {
             prefetch(self.floats(VALUES, soon).addr());
             prefetch(self.floats(kernel.operands(), soon).addr());
         }
+        // Copies, which no store to the state can change.
+        let (arguments, table) = (self.frame.call.arguments, (self.table, self.width));
         let decay_step = usize::from(kernel.decay_by_row);
         let first_decay = if kernel.decay_by_row { own * rows } else { own };
         // Closures would not always be compiled with the vector's instructions.
@@ -174,12 +224,12 @@ impl Strip<'_> {
         }
         macro_rules! splat {
             ($argument:ident[$at:expr]) => {
-                V::splat(*self.floats($argument, $at))
+                V::splat(*arguments[$argument].cast::<f32>().add($at))
             };
         }
         macro_rules! row {
             ($start:expr, $row:expr) => {
-                self.load::<V, N>($start.add($row * self.width))
+                self.load::<V, N>($start.0.add($row * $start.1))
             };
         }
         // SAFETY: the caller's promise.
@@ -195,7 +245,7 @@ impl Strip<'_> {
                         let $old = row!(state, $row);
                         let $new = each!($i => key.mul_add(values[$i], $decayed));
                         result = each!($i => query.mul_add($read, result[$i]));
-                        self.store($new, state.add($row * self.width));
+                        self.store($new, state.0.add($row * state.1));
                     }
                 };
             }
@@ -234,7 +284,7 @@ impl Strip<'_> {
                     values = each!(i => values[i].mul(steps[i]));
                     update!(
                         |row, i, old, new| old[i]
-                            .mul(exp(most.min(steps[i].mul(row!(self.table, row)[i])))),
+                            .mul(exp(most.min(steps[i].mul(row!(table, row)[i])))),
                         new[i]
                     );
                 }
@@ -245,9 +295,9 @@ impl Strip<'_> {
                         } else {
                             values
                         };
-                        let filters = row!(self.table, row);
+                        let filters = row!(table, row);
                         result = each!(i => filters[i].mul_add(new[i], result[i]));
-                        self.store(new, state.add(row * self.width));
+                        self.store(new, state.0.add(row * state.1));
                     }
                 }
             }
