@@ -206,9 +206,9 @@ impl Packing {
         let coding = match self.layout {
             Layout::Codes(coding) => coding,
             Layout::Float(dtype) => {
-                for (at, value) in values.chunks_exact_mut(1).enumerate() {
+                for (at, value) in values.iter_mut().enumerate() {
                     let start = dtype.bytes(self.float_position(column, at));
-                    dtype.decode(&strip[start..], value);
+                    dtype.decode(&strip[start..], std::slice::from_mut(value));
                 }
                 return;
             }
@@ -228,7 +228,8 @@ impl Packing {
                     true => half(fields.minimum_factors + 2 * column) * own(fields.minimums) as f32,
                     false => 0.0,
                 };
-                for (at, values) in (group * coding.group / 4..).zip(values.chunks_exact_mut(4)) {
+                for (at, values) in (group * coding.group / 4..).zip(values.as_chunks_mut::<4>().0)
+                {
                     let unit = &packed[fields.codes + at / 8 * coding.bits * 64..];
                     let codes = read_quad(unit, coding.bits, at % 8, column);
                     for (value, code) in values.iter_mut().zip(codes) {

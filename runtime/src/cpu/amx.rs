@@ -236,7 +236,9 @@ unsafe fn expand<const BITS: usize>(
             if !coding.nested() {
                 for (unit, weights) in to
                     .weights
-                    .chunks_exact_mut(8)
+                    .as_chunks_mut::<8>()
+                    .0
+                    .iter_mut()
                     .enumerate()
                     .take(depth / UNIT)
                 {
@@ -250,8 +252,9 @@ unsafe fn expand<const BITS: usize>(
                 return;
             }
             to.factors[0] = factors(from, &fields);
-            for pair in 0..(fields.codes - fields.minimums) / (2 * PANEL) {
-                to.minimums[pair] = minimums(from, &fields, pair);
+            let pairs = (fields.codes - fields.minimums) / (2 * PANEL);
+            for (pair, both) in to.minimums[..pairs].iter_mut().enumerate() {
+                *both = minimums(from, &fields, pair);
             }
             let (halves, odd_bytes) = (coding.group == 16, 0xaaaa_aaaa_aaaa_aaaa);
             for unit in 0..CHUNK / UNIT {

@@ -19,8 +19,6 @@ pub struct Blocks {
     /// The levels of a table, plus its [`offset`].
     pub table: Option<[u8; 16]>,
     pub shape: Shape,
-    /// What is taken from each byte that a [`Reader`] gives.
-    pub offset: i32,
 }
 
 /// What makes one kernel differ from another.
@@ -34,6 +32,10 @@ pub struct Shape {
     pub wide: bool,
     /// Whether the offset is `CENTRE`, where the coding has none, so that a run fits an `i16`.
     pub centred: bool,
+    /// What is taken from each byte that a [`Reader`] gives.
+    pub offset: i32,
+    /// Whether a run starts from its seed. That costs short sums an addition, so they skip zeros.
+    pub seeded: bool,
 }
 
 impl Shape {
@@ -49,11 +51,18 @@ impl Shape {
             true => room < UNIT / 4,
             false => nested && room < coding.group,
         };
+        let offset = match () {
+            _ if centred => CENTRE,
+            _ if wide && V::SHORT_SUMS => offset(coding) as i32 - 128,
+            _ => offset(coding) as i32,
+        };
         Shape {
             nested,
             halves: coding.group == 16 || (V::SHORT_SUMS && !wide && room < UNIT / 2),
             wide,
             centred,
+            offset,
+            seeded: offset != 0 || !V::SHORT_SUMS,
         }
     }
 }
@@ -74,9 +83,10 @@ const fn largest(coding: &Coding) -> i32 {
 }
 
 /// What makes levels of the bytes that [`quad`] gives. A table's is small if its levels are.
-pub fn offset(coding: &Coding) -> u8 {
+pub const fn offset(coding: &Coding) -> u8 {
     match coding.levels {
         Levels::Offset(offset) => offset,
+        Levels::Table(_) if largest(coding) > 64 => 128,
         Levels::Table(_) => largest(coding) as u8,
     }
 }
@@ -92,18 +102,11 @@ pub fn table(coding: &Coding) -> Option<[u8; 16]> {
 
 impl Blocks {
     pub fn new<V: Vector>(coding: Coding) -> Self {
-        let shape = Shape::new::<V>(&coding);
-        let offset = if shape.centred {
-            CENTRE
-        } else {
-            offset(&coding).into()
-        };
         Blocks {
             coding,
             fields: Fields::new(&coding),
             table: table(&coding),
-            shape,
-            offset: offset - if shape.wide && V::SHORT_SUMS { 128 } else { 0 },
+            shape: Shape::new::<V>(&coding),
         }
     }
 

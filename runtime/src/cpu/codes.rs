@@ -28,8 +28,7 @@ pub unsafe fn field<T>(block: *const u8, offset: usize) -> [T; PANEL] {
 /// Multiplies a piece, in whole tiles of its own shape.
 type Kernel = unsafe fn(&Blocks, &Piece, &mut Stream);
 
-/// Up to this many rows, a tile of `DIRECT` unpacks the codes for itself.
-const FEW_ROWS: usize = 20;
+/// The rows of a tile that unpacks the codes for itself.
 const DIRECT: usize = 4;
 
 /// The kernels for one coding.
@@ -37,6 +36,8 @@ pub struct Codes {
     blocks: Blocks,
     /// For one row and for a few, straight from the packed codes, with the panels of their tiles.
     direct: [Option<(Kernel, usize)>; 2],
+    /// Up to this many rows, those are faster than expanding the codes once.
+    few_rows: usize,
     expand: Kernel,
     /// For expanded codes, by their rows, in rising order.
     kernels: [(usize, Kernel); 3],
@@ -66,12 +67,20 @@ impl Codes {
                 [direct!(1 x 4), direct!(DIRECT x 2)],
                 expanded!([2, 4, 6] x 2),
             ),
-            _ if const { V::REGISTERS == 8 } => ([direct!(1 x 2), None], expanded!([2, 4, 4] x 1)),
+            _ if const { V::REGISTERS == 8 } => (
+                [direct!(1 x 2), direct!(DIRECT x 1)],
+                // Wide products with short sums need registers for the sizes of the codes.
+                match V::SHORT_SUMS && blocks.shape.wide {
+                    true => expanded!([2, 4, 4] x 1),
+                    false => expanded!([2, 4, 6] x 1),
+                },
+            ),
             _ => ([None; 2], expanded!([1, 2, 2] x 1)),
         };
         Codes {
             blocks,
             direct,
+            few_rows: if V::REGISTERS > 8 { 20 } else { 12 },
             expand: match table {
                 true => expand::<V, Packed<4, true, 1>>,
                 false => for_bits!(coding.bits, BITS => expand::<V, Packed<BITS, false, 1>>),
@@ -86,7 +95,8 @@ impl Codes {
     #[inline]
     pub unsafe fn multiply(&self, piece: &Piece, stream: &mut Stream) {
         let (units, (height, tallest)) = (piece.depth / UNIT, self.kernels[2]);
-        let direct = self.direct[usize::from(piece.rows > 1)].filter(|_| piece.rows <= FEW_ROWS);
+        let direct =
+            self.direct[usize::from(piece.rows > 1)].filter(|_| piece.rows <= self.few_rows);
         // SAFETY: the caller's promise. Records and the tile have room for whole tiles, and the sums
         // past the last row or panel are ignored.
         unsafe {
@@ -135,7 +145,12 @@ impl Codes {
 }
 
 /// Whether `R` reads some format of this shape. No other kernels are compiled.
-const fn occurs<V: Vector, R: Reader<V>>(wide: bool, runs: usize, nested: bool) -> bool {
+const fn occurs<V: Vector, R: Reader<V>>(
+    wide: bool,
+    runs: usize,
+    nested: bool,
+    seeded: bool,
+) -> bool {
     let mut index = 0;
     while let Some(format) = Format::nth(index) {
         let coding = format.coding();
@@ -147,7 +162,8 @@ const fn occurs<V: Vector, R: Reader<V>>(wide: bool, runs: usize, nested: bool) 
             Some((bits, table)) => bits == coding.bits && table == indexes,
             None => true,
         };
-        if read && shape.wide == wide && shape.halves == (runs == 2) && shape.nested == nested {
+        let alike = shape.wide == wide && shape.halves == (runs == 2) && shape.nested == nested;
+        if read && alike && shape.seeded == seeded {
             return true;
         }
         index += 1;
@@ -158,9 +174,12 @@ const fn occurs<V: Vector, R: Reader<V>>(wide: bool, runs: usize, nested: bool) 
 fn select<V: Vector, R: Reader<V>, const ROWS: usize, const PANELS: usize>(shape: Shape) -> Kernel {
     macro_rules! shapes {
         ($(($wide:literal, $runs:literal, $nested:literal)),*) => {
-            match (shape.wide, 1 + usize::from(shape.halves), shape.nested) {
-                $(($wide, $runs, $nested) if const { occurs::<V, R>($wide, $runs, $nested) } => {
-                    multiply::<V, R, ROWS, PANELS, $wide, $runs, $nested>
+            match (shape.wide, 1 + usize::from(shape.halves), shape.nested, shape.seeded) {
+                $(($wide, $runs, $nested, true) if const { occurs::<V, R>($wide, $runs, $nested, true) } => {
+                    multiply::<V, R, ROWS, PANELS, $wide, $runs, $nested, true>
+                }
+                ($wide, $runs, $nested, false) if const { occurs::<V, R>($wide, $runs, $nested, false) } => {
+                    multiply::<V, R, ROWS, PANELS, $wide, $runs, $nested, false>
                 })*
                 _ => unreachable!("each coding is that of a format"),
             }
@@ -181,6 +200,7 @@ unsafe fn multiply<
     const WIDE: bool,
     const RUNS: usize,
     const NESTED: bool,
+    const SEEDED: bool,
 >(
     blocks: &Blocks,
     piece: &Piece,
@@ -232,7 +252,13 @@ unsafe fn multiply<
                     let mut seeds = inputs.add(offset_of!(Record, seeds)).cast::<i32>();
                     for index in 0..piece.depth >> coding.block.ilog2() {
                         reader.start_block();
-                        let mut levels = zeros;
+                        // Without nested scales, the first of two runs is summed apart.
+                        let (mut firsts, mut levels) = (zeros, zeros);
+                        // Where they do not fit beside the sums, the optimiser would spill both.
+                        let levels = match const { NESTED && 2 * ROWS * PANELS > V::REGISTERS } {
+                            true => &mut *opaque(&raw mut levels).cast_mut(),
+                            false => &mut levels,
+                        };
                         for _ in 0..units {
                             stream.tick();
                             // The processor does not foresee the next tile's records and totals.
@@ -258,6 +284,7 @@ unsafe fn multiply<
                                     let codes = by_panel!(|panel| reader.quad(panel, index, WIDE));
                                     each!(|row, panel| {
                                         let sum = match step {
+                                            0 if !SEEDED => V::splat(0),
                                             0 => V::splat(*seeds.add(run).byte_add(row * RECORD)),
                                             _ => sums[row][panel],
                                         };
@@ -286,6 +313,9 @@ unsafe fn multiply<
                                                 false => sum,
                                             }
                                     });
+                                    if !NESTED && run + 1 < RUNS {
+                                        firsts = std::mem::replace(levels, zeros);
+                                    }
                                 },
                             );
                             (quads, seeds) = (opaque(quads.add(8)), opaque(seeds.add(2)));
@@ -323,6 +353,18 @@ unsafe fn multiply<
                                     }
                                 })
                             }};
+                        }
+                        if !NESTED && RUNS == 2 {
+                            if coding.paired() {
+                                // The second run takes the place of the minimums, which are subtracted.
+                                let seconds = std::mem::replace(levels, firsts);
+                                finish!(|row, panel| Some(
+                                    V::splat(0).sub_int(seconds[row][panel])
+                                ));
+                                continue;
+                            }
+                            each!(|row, panel| levels[row][panel] =
+                                levels[row][panel].add_int(firsts[row][panel]));
                         }
                         if !coding.minimums {
                             finish!(|row, panel| None);

@@ -58,8 +58,13 @@ pub unsafe fn quantize<V: Vector>(blocks: &Blocks, values: &[f32], record: *mut 
     let record = unsafe { &mut *record.cast::<Record>() };
     let Blocks {
         coding,
-        shape: Shape { halves, wide, .. },
-        offset,
+        shape:
+            Shape {
+                halves,
+                wide,
+                offset,
+                ..
+            },
         ..
     } = *blocks;
     let (vectors, group) = (coding.block / LANES, coding.group);

@@ -118,6 +118,7 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
         or: _mm256_or_si256,
         xor: _mm256_xor_si256,
         add_int: _mm256_add_epi32,
+        sub_int: _mm256_sub_epi32,
         mul_int: _mm256_mullo_epi32,
         max_int: _mm256_max_epi32,
         dot_pairs: _mm256_madd_epi16,

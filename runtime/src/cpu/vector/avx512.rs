@@ -97,6 +97,7 @@ unsafe impl Vector for Avx512 {
         or: _mm512_or_si512,
         xor: _mm512_xor_si512,
         add_int: _mm512_add_epi32,
+        sub_int: _mm512_sub_epi32,
         mul_int: _mm512_mullo_epi32,
         max_int: _mm512_max_epi32,
         dot_pairs: _mm512_madd_epi16,

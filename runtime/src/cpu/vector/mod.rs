@@ -154,6 +154,7 @@ pub unsafe trait Vector: Copy + 'static {
         or: |a, b: u32| a | b;
         xor: |a, b: u32| a ^ b;
         add_int: |a, b: i32| a.wrapping_add(b);
+        sub_int: |a, b: i32| a.wrapping_sub(b);
         mul_int: |a, b: i32| a.wrapping_mul(b);
         max_int: |a, b: i32| a.max(b);
         /// The sum of the products of two `i16`.
@@ -260,24 +261,37 @@ trait Work<R>: FnOnce() -> R + Sized {
     #[inline(never)]
     #[target_feature(enable = "avx2,fma,f16c")]
     unsafe fn with_avx2(self) -> R {
+        align_frame();
         self()
     }
 
     #[inline(never)]
     #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
     unsafe fn with_vnni(self) -> R {
+        align_frame();
         self()
     }
 
     #[inline(never)]
     #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
     unsafe fn with_avx512(self) -> R {
+        align_frame();
         self()
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 impl<R, F: FnOnce() -> R> Work<R> for F {}
+
+/// Aligns the caller's frame to a cache line. Otherwise vectors are spilled wherever the stack
+/// happens to be, and one that straddles two pages slows a whole kernel by a fifth.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn align_frame() {
+    #[repr(align(64))]
+    struct Line(#[expect(dead_code)] u8);
+    std::hint::black_box(&Line(std::hint::black_box(0)));
+}
 
 /// Hides where `address` came from. The optimiser would add an index to it in every access, which
 /// costs an x86 processor a slot each time.
