@@ -6,7 +6,7 @@ use std::process::Command;
 
 use insta::assert_snapshot;
 use tensorkiln::ir::language::Limits;
-use tensorkiln::ir::{Bucket, Builder, DType, Device, Graph, Target, Type};
+use tensorkiln::ir::{Body, Bucket, Builder, DType, Device, Graph, Target, Type};
 use tensorkiln::models::Model;
 use tensorkiln::models::gguf::{Metadata, header};
 use tensorkiln::{Options, Stage, Summary, listing, lower, snapshot};
@@ -175,6 +175,27 @@ fn a_graph_of_100_000_nodes_lowers() {
         long.scratch_bytes(Device::Cpu),
         short.scratch_bytes(Device::Cpu)
     );
+}
+
+#[test]
+fn a_batched_matmul_may_have_more_products_than_a_tensor_has_elements() {
+    let builder = Builder::default();
+    let [q, k] = ["q", "k"].map(|name| builder.input(name, Type::new(DType::F32, [12, 2048, 65])));
+    builder.output("scores", q.matmul(k));
+    let plan = lower(
+        &builder.finish().unwrap(),
+        &target("h100"),
+        &Options::default(),
+    )
+    .unwrap();
+    let terms = plan
+        .kernels
+        .iter()
+        .flat_map(|selected| match &selected.kernel.body {
+            Body::Loops(nests) => &nests[0].reductions,
+            other => panic!("{other:?}"),
+        });
+    assert_eq!(terms.map(|sum| sum.length).sum::<usize>(), 65);
 }
 
 #[test]

@@ -272,15 +272,25 @@ fn table(x: Tensor<'_>, length: usize, entry: impl Fn(usize) -> f64) -> Defined<
     Ok(x.builder().constant((0..length).map(entry), ty))
 }
 
-/// Each round doubles the number of elements that an element has added.
+/// Sums along short pieces of each row, then adds to each piece the totals of those before it.
 fn cumulative_sum(x: Tensor<'_>) -> Defined<'_> {
+    const PIECE: usize = 16;
     let (axis, width) = (last(x), fixed(x, last(x))?);
-    let mut shifts = (0..usize::BITS)
-        .map(|round| 1 << round)
-        .take_while(|&shift| shift < width);
-    shifts.try_fold(x.cast(x.ty().dtype.computed()), |sums, shift| {
-        Ok(sums + pad(sums.slice(axis, 0, width - shift), axis, [shift, 0], 0.0)?)
-    })
+    let x = x.cast(x.ty().dtype.computed());
+    if width <= PIECE {
+        let places = x.builder().iota(width);
+        let term = |at: usize| {
+            let before = places.map(Function::Less, &[places.scalar(at as f64)]);
+            before.select(x.scalar(0.0), x.slice(axis, at, 1))
+        };
+        return Ok((1..width).fold(term(0), |sum, at| sum + term(at)));
+    }
+    let pieces = width.div_ceil(PIECE);
+    let own = cumulative_sum(pad(x, axis, [0, pieces * PIECE - width], 0.0)?.heads(PIECE))?;
+    let totals = own.slice(axis + 1, PIECE - 1, 1).slice(axis, 0, pieces - 1);
+    let earlier = pad(cumulative_sum(totals.join_heads())?, axis, [1, 0], 0.0)?;
+    let sums = own + earlier.unsqueeze(axis + 1);
+    Ok(sums.join_heads().slice(axis, 0, width))
 }
 
 fn top(x: Tensor<'_>, k: usize) -> Defined<'_> {

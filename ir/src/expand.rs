@@ -3,6 +3,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
+use crate::infer::MAX_ELEMENTS;
 use crate::{
     Attention, AttentionOperands, Builder, CacheType, DType, Derived, Function, Graph, GraphError,
     Node, Op, Pairing, Reducer, Tensor,
@@ -66,6 +67,21 @@ fn mean(x: Tensor<'_>) -> Tensor<'_> {
 }
 
 fn matmul<'g>(x: Tensor<'g>, w: Tensor<'g>) -> Tensor<'g> {
+    // The products are a tensor, though nothing stores it, so too many are summed in two halves.
+    let (depth, columns) = (x.width(), w.dim(w.shape().len() - 2).bound);
+    let tensors = x
+        .ty()
+        .count()
+        .saturating_mul(columns)
+        .div_ceil(MAX_ELEMENTS);
+    if (2..=256).contains(&tensors) && depth.symbol.is_none() && depth.bound > 1 {
+        let part = |start, length: usize| {
+            let [x, w] = [x, w].map(|side| side.slice(side.shape().len() - 1, start, length));
+            matmul(x, w)
+        };
+        let half = depth.bound / 2;
+        return part(0, half) + part(half, depth.bound - half);
+    }
     let w = if w.shape().len() > 2 {
         w.unsqueeze(w.shape().len() - 2)
     } else {

@@ -5,7 +5,7 @@ use crate::{AttentionOperands, Builder, CacheType, DType, Dim, Function, Op, Rec
 /// The most axes that a tensor may have.
 const MAX_RANK: usize = 8;
 /// Kernels index with 32 bits. Weights are addressed by rows, and may be larger.
-const MAX_ELEMENTS: usize = i32::MAX as usize;
+pub(crate) const MAX_ELEMENTS: usize = i32::MAX as usize;
 const MAX_WEIGHT_ELEMENTS: usize = 1 << 36;
 
 macro_rules! require {

@@ -124,6 +124,7 @@ CASES = {
     "causal_mask %x past=1": x.masked_fill(torch.ones(9, 10).tril(1) == 0, -torch.inf),
     "alibi %x max_bias=8 past=1": alibi(),
     "cumulative_sum %ties": ties.cumsum(-1),
+    "cumulative_sum %long": long.cumsum(-1),
     "argmax %long": long.argmax(-1),
     "argsort %ties": ties.argsort(stable=True),
     "top_k %ties k=8": best(ties, 8),

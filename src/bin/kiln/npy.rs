@@ -72,12 +72,12 @@ impl Array {
             bytes.chunks_exact_mut(width).for_each(<[u8]>::reverse);
         }
         if header.order() == npyz::Order::Fortran {
-            let element = |index: usize| {
-                let step = |(rest, at), &length| (rest / length, at * length + rest % length);
-                let (_, at): (usize, usize) = shape.iter().rev().fold((index, 0), step);
-                &bytes[at * width..][..width]
+            bytes = match width {
+                1 => row_major::<1>(&bytes, &shape),
+                2 => row_major::<2>(&bytes, &shape),
+                4 => row_major::<4>(&bytes, &shape),
+                _ => row_major::<8>(&bytes, &shape),
             };
-            bytes = (0..found / width).flat_map(element).copied().collect();
         }
         Ok(Array {
             shape,
@@ -106,7 +106,14 @@ impl Array {
 
     /// Its elements as `dtype`. Floats are rounded; an integer must fit exactly. A quantized type
     /// takes the bytes of its blocks.
-    pub fn encode(&self, dtype: DType) -> Result<Vec<u8>> {
+    pub fn encode(self, dtype: DType) -> Result<Vec<u8>> {
+        if let (DType::F32, TypeChar::Float, 4)
+        | (DType::F16, TypeChar::Float, 2)
+        | (DType::I32, TypeChar::Int, 4)
+        | (DType::Quantized(_), _, 1) = (dtype, self.kind, self.width)
+        {
+            return Ok(self.bytes);
+        }
         let values = self.values();
         Ok(match dtype {
             DType::F32 => values.flat_map(|v| (v as f32).to_le_bytes()).collect(),
@@ -120,10 +127,24 @@ impl Array {
                 Some(value) => bail!("{value} is not a 32-bit integer"),
                 None => values.flat_map(|v| (v as i32).to_le_bytes()).collect(),
             },
-            DType::Quantized(_) if self.width == 1 => self.bytes.clone(),
             DType::Quantized(_) => bail!("{dtype} is given as the uint8 bytes of its blocks"),
         })
     }
+}
+
+/// The elements of an array in Fortran's order, in C's.
+fn row_major<const WIDTH: usize>(bytes: &[u8], shape: &[usize]) -> Vec<u8> {
+    let Some((&length, outer)) = shape.split_last().filter(|_| !bytes.is_empty()) else {
+        return bytes.to_vec();
+    };
+    let elements = bytes.as_chunks::<WIDTH>().0;
+    let (rows, mut moved) = (elements.len() / length, Vec::with_capacity(elements.len()));
+    for row in 0..rows {
+        let step = |(rest, at), &length| (rest / length, at * length + rest % length);
+        let (_, first): (usize, usize) = outer.iter().rev().fold((row, 0), step);
+        moved.extend(elements[first..].iter().step_by(rows).copied());
+    }
+    moved.into_flattened()
 }
 
 /// Gives `source`, whose graph is `graph`, the weights in `files`.
