@@ -43,18 +43,23 @@ impl Weights {
 
     /// Says that `range` will not be read again soon.
     pub(crate) fn release(&self, range: Range<usize>) {
-        #[cfg(unix)]
         if self.file_backed {
-            let (advice, start) = (
-                memmap2::UncheckedAdvice::DontNeed,
-                self.range.start + range.start,
-            );
-            // SAFETY: the mapping is read-only and of a file, so the pages read back unchanged.
-            // The advice only saves memory, so its failure does not matter.
-            let _ = unsafe { self.map.unchecked_advise_range(advice, start, range.len()) };
+            forget(&self.map, self.range.start + range.start, range.len());
         }
     }
 }
+
+/// Lets the system take back some pages of a mapped file.
+#[cfg(unix)]
+fn forget(file: &Mmap, start: usize, bytes: usize) {
+    // SAFETY: the mapping is read-only and of a file, so the pages read back unchanged. The advice
+    // only saves memory, so its failure does not matter.
+    let _ =
+        unsafe { file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes) };
+}
+
+#[cfg(not(unix))]
+fn forget(_: &Mmap, _: usize, _: usize) {}
 
 /// Zeroed memory, aligned as a file's pages are. Pages that are never touched cost nothing.
 pub(crate) fn anonymous(bytes: usize) -> io::Result<MmapMut> {
