@@ -74,7 +74,8 @@ need_shaderc() {
     local version folder libraries
     version=$(grep -A 1 '^name = "shaderc-sys"' "$root/Cargo.lock" | tail -n 1 | cut -d '"' -f 2)
     folder=$tools/shaderc-$version
-    if has micromamba && [[ ! -f $folder/.done ]]; then
+    # What links conda-forge's library runs only while it is there, so it is for checks alone.
+    if [[ ${CI:-} && ! -f $folder/.done ]] && has micromamba; then
         once "$tools/shaderc-conda" "installing the shader compiler" install_conda_shaderc
         folder=$tools/shaderc-conda/link libraries='"dylib=shaderc"'
     else
