@@ -19,7 +19,7 @@ import time
 def peer(args: argparse.Namespace) -> None:
     """Prints the seconds that llama.cpp takes."""
     import llama_cpp as llama
-    from peer_bench import Context, quiet
+    from peer_bench import Context, parse, quiet
 
     start = time.perf_counter()
     llama.llama_log_set(quiet, None)
@@ -29,8 +29,7 @@ def peer(args: argparse.Namespace) -> None:
     model = llama.llama_model_load_from_file(args.model.encode(), params)
     if not model:
         sys.exit(f"llama.cpp could not load {args.model}")
-    args.device, args.flash_attention = "cpu", "auto"
-    Context(model, args, 4096, 1).prefill(0, 0, 1)
+    Context(model, parse([args.model, "--threads", str(args.threads)]), 4096, 1).prefill(0, 0, 1)
     print(time.perf_counter() - start)
 
 
