@@ -84,8 +84,9 @@ impl Fields {
 
 /// How a matrix is packed, and how the input that it multiplies is staged.
 ///
-/// A *strip* is the panels that are interleaved: one of codes, block after block, or four of floats,
-/// depth after depth. The input is cut into *chunks* of the depth, with a *record* for each row.
+/// A *strip* is the panels that are interleaved along the depth. That is four for AMX's floats, and
+/// otherwise one, since a core reads four runs of memory faster than a single one. The input is cut
+/// into *chunks* of the depth, with a *record* for each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packing {
     /// What the weights are.
@@ -114,17 +115,17 @@ impl Packing {
     /// The panels in a strip.
     #[inline]
     pub fn strip(&self) -> usize {
-        match self.layout {
-            Layout::Float(_) => TILE / PANEL,
-            Layout::Codes(_) => 1,
-        }
+        if self.tiled { TILE / PANEL } else { 1 }
     }
 
     /// The size of a strip's first `depth` weights of each column.
     pub fn bytes(&self, depth: usize) -> usize {
+        let width = self.strip() * PANEL;
         match &self.layout {
-            Layout::Float(dtype) if self.paired => dtype.bytes(depth.next_multiple_of(UNIT) * TILE),
-            Layout::Float(dtype) => dtype.bytes(depth * TILE),
+            Layout::Float(dtype) if self.paired => {
+                dtype.bytes(depth.next_multiple_of(UNIT) * width)
+            }
+            Layout::Float(dtype) => dtype.bytes(depth * width),
             Layout::Codes(coding) => depth / coding.block * Fields::new(coding).end,
         }
     }
@@ -154,8 +155,8 @@ impl Packing {
     /// The position in a strip of floats of one column's weight.
     fn float_position(&self, column: usize, at: usize) -> usize {
         match self.paired {
-            true => (at / 2 * TILE + column) * 2 + at % 2,
-            false => at * TILE + column,
+            true => (at / 2 * self.strip() * PANEL + column) * 2 + at % 2,
+            false => at * PANEL + column,
         }
     }
 

@@ -31,6 +31,8 @@ pub struct Product {
     pub right: *const u8,
     /// The elements from one row of each to the next.
     pub strides: [usize; 3],
+    /// The bytes from one vector of the right side to the next.
+    pub gap: usize,
     pub rows: usize,
     pub vectors: usize,
     pub depth: usize,
@@ -45,7 +47,8 @@ pub unsafe fn multiply<V: Vector>(packing: &Packing, piece: &Piece, stream: &mut
         sums: piece.tile,
         left: piece.inputs.cast(),
         right: piece.weights,
-        strides: [TILE, SIDE, TILE],
+        strides: [TILE, SIDE, LANES],
+        gap: piece.stride,
         rows: piece.rows,
         vectors: piece.panels,
         depth: piece.depth.div_ceil(1 + usize::from(packing.paired)),
@@ -77,15 +80,15 @@ pub unsafe fn round<V: Vector>(values: &[f32], record: *mut u8) {
     );
 }
 
-/// The vector at some index of `right`.
+/// The vector that starts at `right`.
 #[inline(always)]
-unsafe fn load<V: Vector, const ELEMENT: Element>(right: *const u8, index: usize) -> V {
+unsafe fn load<V: Vector, const ELEMENT: Element>(right: *const u8) -> V {
     // SAFETY: the caller's promise.
     unsafe {
         match ELEMENT {
-            F32 | PAIRS => V::load(right.add(4 * index)),
-            F16 => V::from_f16(field(right, 2 * index)),
-            _ => V::from_u16(field(right, 2 * index)).shift_left(16),
+            F32 | PAIRS => V::load(right),
+            F16 => V::from_f16(field(right, 0)),
+            _ => V::from_u16(field(right, 0)).shift_left(16),
         }
     }
 }
@@ -107,16 +110,17 @@ impl Product {
                 V::compiled(
                     #[inline(always)]
                     move || {
-                        for at in 0..self.depth {
-                            for column in (0..self.vectors).map(|vector| vector * LANES) {
-                                let values =
-                                    load::<V, ELEMENT>(self.right, at * self.strides[2] + column);
-                                values.store(buffer.cast::<f32>().add(at * SIDE + column));
+                        for vector in 0..self.vectors {
+                            let from = self.right.add(vector * self.gap);
+                            let to = buffer.cast::<[f32; LANES]>().add(vector * SIDE);
+                            for at in 0..self.depth {
+                                load::<V, ELEMENT>(from.add(2 * at * self.strides[2]))
+                                    .store(to.add(at));
                             }
                         }
                     },
                 );
-                (self.right, self.strides[2]) = (buffer, SIDE);
+                (self.right, self.strides[2], self.gap) = (buffer, LANES, 4 * LANES * SIDE);
                 return self.add::<V, F32>(buffer, stream, bytes);
             }
             let all = self.rows;
@@ -185,13 +189,13 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
                     }
                     let (mut left, mut right) = (
                         product.left.add(top * strides[1]),
-                        product.right.add(first * size),
+                        product.right.add(first / LANES * product.gap),
                     );
                     macro_rules! step {
                         ($at:expr) => {{
                             let mut columns = [V::splat(0); VECTORS];
                             for (vector, column) in columns.iter_mut().enumerate() {
-                                *column = load::<V, ELEMENT>(right, vector * LANES);
+                                *column = load::<V, ELEMENT>(right.add(vector * product.gap));
                             }
                             right = opaque(right.wrapping_add(strides[2] * size));
                             for (row, sums) in sums.iter_mut().enumerate() {

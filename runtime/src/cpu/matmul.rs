@@ -132,9 +132,9 @@ unsafe fn by_columns<V: Vector>(
         // A task is a run of rows and a few panels. Rows are split only if the panels are too few.
         let all: usize = matmul.parts.iter().map(panel_count).sum();
         let scarce = rows <= FEW_ROWS && all < 2 * GROUP * team.size();
-        let grain = |part: &Part| match scarce {
-            true => stage(frame, part).0.strip().max(part.lanes),
-            false => GROUP,
+        let grain = |part: &Part| match part.layout {
+            Layout::Codes(_) if scarce => part.lanes,
+            _ => GROUP,
         };
         let count = |part: &Part| panel_count(part).div_ceil(grain(part));
         let across = matmul.parts.iter().map(count).sum::<usize>().max(1);

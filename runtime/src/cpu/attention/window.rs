@@ -66,6 +66,14 @@ impl Window {
         (buffer, SIDE)
     }
 
+    /// The size of an element of such rows.
+    pub fn element_bytes(&self) -> usize {
+        match self.cache.ty {
+            CacheType::F16 | CacheType::BF16 => 2,
+            CacheType::Q8_0 | CacheType::Q4_0 => 4,
+        }
+    }
+
     /// Computes a product with such rows, and meanwhile fetches so many `bytes` of `stream`.
     pub unsafe fn multiply<V: Vector>(
         &self,
