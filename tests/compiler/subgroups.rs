@@ -58,7 +58,10 @@ fn subgroups_of_16_to_128() {
         (machine.spills, machine.emulate) = (false, emulate);
         let rules = RULES.iter().filter(|_| full());
         let mut cases = Vec::from_iter(rules.map(|&rule| recurrence::case(rule, [4, 2, 128, 24])));
-        cases.push(transformer("fused", "q4_k", 1));
+        let mut model = transformer("fused", "q4_k", 1);
+        // The other runs would take lavapipe half a minute.
+        model.steps.retain(|step| full() || step.lengths == [1]);
+        cases.push(model);
         cases
             .into_iter()
             .map(move |case| (case, vec![machine.clone()]))
