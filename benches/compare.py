@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time `kiln bench` and llama.cpp in turn, on the same files, and print a Markdown table.
+"""Check that kiln and llama.cpp agree on a file, time them in turn, and print a Markdown table.
 
     compare.py cpu --peer DIR
     compare.py gpu --peer DIR --models llama-3.2-1b:q4_k_m --rows decode,prefill:512@4096
@@ -22,7 +22,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 HERE = Path(__file__).resolve().parent
+# How far the logits may be apart, as a share of their root mean square. Unrelated ones give 1.4.
+TOLERANCE = 0.2
 CPU_ROWS = "prefill:512,prefill:8,decode,decodex8,prefill:512@4096,decode@4096"
 TABLES = {
     "cpu": {
@@ -106,23 +110,42 @@ def sweeps(rows: list[Row]) -> list[list[str]]:
     return [text.split() for text in flags]
 
 
-def compare(model: str, rows: list[Row], args: argparse.Namespace) -> None:
-    shared = [str(model_file(model, args.folder)), "--repeats", str(args.repeats)]
+def check(model: str, kiln: list[str], answers: str) -> None:
+    """Compares the logits after a prompt, and after one more token, with the peer's."""
+    expected, tokens = np.load(f"{answers}/expected.npy"), f"{answers}/tokens.npy"
+    context = str(len(np.load(tokens)))
+    run([*kiln, "--context", context, "--input", f"tokens={tokens}", "-o", answers])
+    found = np.load(f"{answers}/logits.npy", mmap_mode="r")[-2:]
+    apart = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    report = f"{model}: the logits are {apart[0]:.3f} apart in prefill, {apart[1]:.3f} in decode"
+    if not (apart < TOLERANCE).all():
+        sys.exit(f"{report}, so one side is wrong")
+    print(report, file=sys.stderr)
+
+
+def compare(model: str, rows: list[Row], args: argparse.Namespace, answers: str) -> None:
+    shared = [str(model_file(model, args.folder))]
     shared += ["--device", "cpu" if args.table == "cpu" else "vulkan"]
     shared += ["--threads", str(args.threads)] if args.threads else []
-    kiln = [args.kiln, "bench", "--json", *shared, *shlex.split(args.kiln_flags)]
+    options, repeats = [*shared, *shlex.split(args.kiln_flags)], ["--repeats", str(args.repeats)]
+    kiln = [args.kiln, "bench", "--json", *options]
     peer = [sys.executable, str(HERE / "peer_bench.py"), *shared, *shlex.split(args.peer_flags)]
     path = os.pathsep.join(filter(None, [args.peer, os.environ.get("PYTHONPATH")]))
-    sides = [("kiln", kiln, None), ("peer", peer, os.environ | {"PYTHONPATH": path})]
+    sides = [("peer", peer, os.environ | {"PYTHONPATH": path}), ("kiln", kiln, None)]
     speeds: dict[tuple[str, Row], list[float]] = defaultdict(list)
+    # The peer's first run saves its answers, which spares loading a large model once more.
+    asking = [] if args.unchecked else ["--answers", answers]
     for turn in range(args.rounds):
         print(f"{model}: round {turn + 1} of {args.rounds}", file=sys.stderr)
         for flags in sweeps(rows):
             # Each side goes first in turn, so that a drifting machine favours neither.
             for side, command, environment in sides[:: -1 if turn % 2 else 1]:
-                for result in json.loads(run(command + flags, environment)):
+                for result in json.loads(run(command + flags + repeats + asking, environment)):
                     row = Row(*(result[field] for field in Row._fields))
                     speeds[side, row].append(result["tokens_per_s"])
+                if asking:
+                    check(model, [args.kiln, "eval", *options], answers)
+                    asking = []
     for row in rows:
         ours, theirs = speeds["kiln", row], speeds["peer", row]
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
@@ -150,6 +173,7 @@ def main() -> None:
     add("--rounds", type=positive, default=3, help="how often the two sides take turns")
     add("--repeats", type=positive, default=3, help="timings of a row in each turn")
     add("-n", type=positive, default=128, help="tokens to decode, where a row does not say")
+    add("--unchecked", action="store_true", help="do not compare the logits first")
     add("--threads", type=positive)
     add("--kiln-flags", default="", help="such as --kiln-flags='--target avx2'")
     add("--peer-flags", default="", help="such as --peer-flags='--flash-attention off'")
@@ -164,7 +188,8 @@ def main() -> None:
     print("| model | test | kiln, tokens/s | llama.cpp | ratio | spread |")
     print("|---|---|--:|--:|--:|--:|", flush=True)
     for model, measured in work.items():
-        compare(model, measured, args)
+        with tempfile.TemporaryDirectory() as answers:
+            compare(model, measured, args, answers)
 
 
 if __name__ == "__main__":
