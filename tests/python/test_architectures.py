@@ -187,11 +187,15 @@ def test_gguf_means_the_same_to_llama_cpp(case, tmp_path):
     assert error(logits(file, tokens), expected) < TOLERANCE
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_two_sequences_share_a_step(case, device, tmp_path):
+def test_two_sequences_share_a_step(case, tmp_path):
+    # lavapipe takes seconds for each, so it has one hybrid model unless all are asked for.
+    on_vulkan = "qwen3_5_text" in case[0].name or "KILN_FULL" in os.environ
+    for device in DEVICES if on_vulkan else ["cpu"]:
+        check_two_sequences(case, device, tmp_path)
+
+
+def check_two_sequences(case, device, tmp_path):
     folder, tokens, expected = case
-    if device == "vulkan" and "qwen3_5_text" not in folder.name and "KILN_FULL" not in os.environ:
-        pytest.skip("lavapipe takes seconds for each; KILN_FULL=1 runs them all")
     compiled, target = tmp_path / "model.kiln", tmp_path / "target.toml"
     target.write_text(kiln("devices", "--toml", "--device", device))
     sizes = ["--context=128", "--sequences=2", "--bucket=256,2,2"]
