@@ -68,10 +68,12 @@ static void hide(struct Extension *extensions, int count) {
 }
 
 static int call(Function real, const char *name, int error, int objects, PARAMETERS) {
+    /* No wait times out, so that polling does not change the numbers of the calls between runs. */
+    if (!strcmp(name, "WaitSemaphores")) c = (void *)-1;
     if (error && ++calls == atoi(getenv("FAIL_AT"))) {
         failed = name;
         /* A device that is lost has stopped working, so its work must end first. */
-        if (!strcmp(name, "WaitSemaphores")) real(a, b, (void *)-1, d, e, f);
+        if (!strcmp(name, "WaitSemaphores")) real(a, b, c, d, e, f);
         return error;
     }
     alive += objects;
