@@ -4,7 +4,7 @@
     compare.py cpu --peer DIR
     compare.py gpu --peer DIR --models llama-3.2-1b:q4_k_m --rows decode,prefill:512@4096
 
-A model is a GGUF file, or SHAPE:MIX for one that synth_gguf.py writes. A row is
+A model is a GGUF file, or SHAPE:MIX[:LAYERS] for one that synth_gguf.py writes. A row is
 TEST[:TOKENS][@DEPTH][xSEQUENCES], where TEST is prefill or decode.
 docs/benchmarks.md says how to install the peer.
 """
@@ -91,7 +91,9 @@ def model_file(model: str, folder: Path) -> Path:
         print(f"writing {path}", file=sys.stderr)
         folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        run([sys.executable, str(HERE / "synth_gguf.py"), *model.split(":"), str(partial)])
+        shape, mix, *layers = model.split(":")
+        flags = [f"--layers={count}" for count in layers]
+        run([sys.executable, str(HERE / "synth_gguf.py"), shape, mix, str(partial), *flags])
         partial.rename(path)
     return path
 

@@ -3,8 +3,9 @@
 
     encoders.py --device cpu --models minilm,resnet
 
-It needs the Python package, transformers, onnx and onnxruntime, and downloads the models. The peers
-compute in f32, on the CPU or with CUDA. ONNX Runtime gets a graph of fixed shapes.
+It needs the Python package, transformers, onnx and onnxruntime, and downloads the models. On the CPU
+the peers compute in f32, and ONNX Runtime gets a graph of fixed shapes. Beside a GPU the peer is
+PyTorch with CUDA, in f32 and in f16.
 """
 
 # The peers have no types here.
@@ -77,30 +78,42 @@ def image(name: str, **machine: Any) -> list[Case]:
     return [Case("one image", lambda: program(rows), module, lambda m, x: m(x).logits, pixels)]
 
 
-def peers(case: Case, cuda: bool, threads: int) -> list[Run]:
-    """PyTorch and ONNX Runtime. Like tensorkiln, each takes and gives arrays on the host."""
+def joined(case: Case) -> Any:
     whole = torch.nn.Module()
     whole.inner = copy.deepcopy(case.module)
     whole.forward = lambda given: case.forward(whole.inner, given)
+    return whole.eval()
+
+
+def eager(case: Case, device: str, dtype: Any) -> Run:
+    """Like tensorkiln, each peer takes and gives arrays on the host."""
+    whole = joined(case).to(device, dtype)
+
+    def run() -> Any:
+        with torch.inference_mode():
+            given = case.given.to(device)
+            given = given.to(dtype) if given.is_floating_point() else given
+            return whole(given).float().cpu().numpy()
+
+    return run
+
+
+def exported(case: Case, threads: int) -> Run:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its threads would otherwise go on spinning in the others' turns.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "model.onnx")
-        torch.onnx.export(whole.eval(), (case.given,), path, input_names=["x"], dynamo=False)
-        provider = "CUDAExecutionProvider" if cuda else "CPUExecutionProvider"
-        session = onnxruntime.InferenceSession(path, options, providers=[provider])
-    if provider not in session.get_providers():
-        raise SystemExit(f"this onnxruntime has no {provider}")
-    device, feed = "cuda" if cuda else "cpu", {"x": case.given.numpy()}
-    whole.to(device)
+        torch.onnx.export(joined(case), (case.given,), path, input_names=["x"], dynamo=False)
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, {"x": case.given.numpy()})[0]
 
-    def eager() -> Any:
-        with torch.inference_mode():
-            return whole(case.given.to(device)).cpu().numpy()
 
-    return [eager, lambda: session.run(None, feed)[0]]
+def peers(case: Case, args: argparse.Namespace) -> list[Run]:
+    if args.device == "cpu":
+        return [eager(case, "cpu", torch.float32), exported(case, args.threads)]
+    return [eager(case, "cuda", dtype) for dtype in (torch.float32, torch.float16)]
 
 
 def milliseconds(run: Run, seconds: float) -> float:
@@ -115,12 +128,12 @@ def milliseconds(run: Run, seconds: float) -> float:
 
 
 def compare(model: str, case: Case, args: argparse.Namespace) -> str:
-    sides = [case.ours, *peers(case, args.device != "cpu", args.threads)]
+    sides = [case.ours, *peers(case, args)]
     ours, expected, _ = (np.ravel(run()) for run in sides)
     error = np.linalg.norm(ours - expected) / np.linalg.norm(expected)
     rounds = np.array([[milliseconds(run, 0.1) for run in sides] for _ in range(args.rounds)])
     ratios = rounds[:, 1:].min(axis=1) / rounds[:, 0]
-    cells = [model, case.work, *(f"{side:.1f}" for side in np.median(rounds, axis=0))]
+    cells = [model, case.work, *(f"{side:.2f}" for side in np.median(rounds, axis=0))]
     cells += [f"{np.median(ratios):.2f}", f"{ratios.min():.2f} to {ratios.max():.2f}"]
     return f"| {' | '.join(cells)} | {error:.0e} |"
 
@@ -131,6 +144,7 @@ def main() -> None:
     add = parser.add_argument
     add("--device", default="cpu", help="cpu, or vulkan[:N] beside peers that use CUDA")
     add("--models", default=",".join(MODELS), help="separated by commas")
+    add("--folder", type=Path, help="holds a folder for each model, to use instead of downloads")
     add("--threads", type=int, default=torch.get_num_threads())
     add("--rounds", type=int, default=5, help="how often the sides take turns")
     args = parser.parse_args()
@@ -142,11 +156,13 @@ def main() -> None:
         parser.error("beside a GPU the peers use CUDA, which this PyTorch cannot")
     torch.set_num_threads(args.threads)
     torch.manual_seed(0)
-    print("| model | work | kiln, ms | PyTorch | ONNX Runtime | lead | spread | relative error |")
+    names = "PyTorch | ONNX Runtime" if args.device == "cpu" else "PyTorch, f32 | f16"
+    print(f"| model | work | kiln, ms | {names} | lead | spread | relative error |")
     print("|---|---|--:|--:|--:|--:|--:|--:|", flush=True)
     for model in args.models.split(","):
         cases = {"minilm": sentences, "whisper": speech}.get(model, image)
-        for case in cases(MODELS[model], device=args.device, threads=args.threads):
+        name = str(args.folder / model) if args.folder else MODELS[model]
+        for case in cases(name, device=args.device, threads=args.threads):
             print(compare(model, case, args), flush=True)
 
 
