@@ -3,9 +3,9 @@
 
     encoders.py --device cpu --models minilm,resnet
 
-It needs the Python package, transformers, onnx and onnxruntime, and downloads the models. On the CPU
-the peers compute in f32, and ONNX Runtime gets a graph of fixed shapes. Beside a GPU the peer is
-PyTorch with CUDA, in f32 and in f16.
+It needs the Python package and transformers, and downloads the models. On the CPU it also needs
+onnx and onnxruntime: the peers compute in f32, and ONNX Runtime gets a graph of fixed shapes.
+Beside a GPU the peer is PyTorch with CUDA, in f32 and in f16.
 """
 
 # The peers have no types here.
@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnxruntime
 import tensorkiln
 import torch
 import transformers
@@ -36,13 +35,13 @@ Run = Callable[[], Any]
 
 
 class Case(NamedTuple):
-    """One computation: `ours` gives what `forward(module, given)` does."""
+    """One computation: `ours` gives what `forward(module, given())` does."""
 
     work: str
     ours: Run
     module: Any
     forward: Callable[[Any, Any], Any]
-    given: Any
+    given: Run
 
 
 def sentences(name: str, **machine: Any) -> list[Case]:
@@ -55,8 +54,11 @@ def sentences(name: str, **machine: Any) -> list[Case]:
 
     def case(count: int, tokens: int) -> Case:
         texts = [" ".join(["clay", "fire"] * (tokens // 2 - 1))] * count
-        ids = tokenizer(texts, return_tensors="pt").input_ids
-        work = f"{count} x {ids.shape[1]} tokens"
+
+        def ids() -> Any:
+            return torch.from_numpy(tokenizer(texts, return_tensors="np").input_ids)
+
+        work = f"{count} x {ids().shape[1]} tokens"
         return Case(work, lambda: embedder.embed(texts), module, forward, ids)
 
     return [case(1, 16), case(32, 128)]
@@ -67,7 +69,7 @@ def speech(name: str, **machine: Any) -> list[Case]:
     module = transformers.WhisperModel.from_pretrained(name).encoder
     mel = torch.randn(1, module.config.num_mel_bins, 2 * module.config.max_source_positions)
     rows = mel[0].T.contiguous().numpy()
-    return [Case("encoder, 30 s", lambda: program(rows), module, lambda m, x: m(x)[0], mel)]
+    return [Case("encoder, 30 s", lambda: program(rows), module, lambda m, x: m(x)[0], lambda: mel)]
 
 
 def image(name: str, **machine: Any) -> list[Case]:
@@ -75,7 +77,9 @@ def image(name: str, **machine: Any) -> list[Case]:
     module = transformers.AutoModelForImageClassification.from_pretrained(name)
     pixels = torch.randn(1, 3, 224, 224)
     rows = pixels[0].permute(1, 2, 0).contiguous().numpy()
-    return [Case("one image", lambda: program(rows), module, lambda m, x: m(x).logits, pixels)]
+    return [
+        Case("one image", lambda: program(rows), module, lambda m, x: m(x).logits, lambda: pixels)
+    ]
 
 
 def joined(case: Case) -> Any:
@@ -86,12 +90,12 @@ def joined(case: Case) -> Any:
 
 
 def eager(case: Case, device: str, dtype: Any) -> Run:
-    """Like tensorkiln, each peer takes and gives arrays on the host."""
+    """Like tensorkiln, each peer takes texts or arrays, and gives arrays on the host."""
     whole = joined(case).to(device, dtype)
 
     def run() -> Any:
         with torch.inference_mode():
-            given = case.given.to(device)
+            given = case.given().to(device)
             given = given.to(dtype) if given.is_floating_point() else given
             return whole(given).float().cpu().numpy()
 
@@ -99,15 +103,17 @@ def eager(case: Case, device: str, dtype: Any) -> Run:
 
 
 def exported(case: Case, threads: int) -> Run:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     # Its threads would otherwise go on spinning in the others' turns.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder) / "model.onnx")
-        torch.onnx.export(joined(case), (case.given,), path, input_names=["x"], dynamo=False)
+        torch.onnx.export(joined(case), (case.given(),), path, input_names=["x"], dynamo=False)
         session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, {"x": case.given.numpy()})[0]
+    return lambda: session.run(None, {"x": case.given().numpy()})[0]
 
 
 def peers(case: Case, args: argparse.Namespace) -> list[Run]:
