@@ -1,7 +1,7 @@
-//! Fits `recurrence.glsl`. A tile's `rows` are the tokens that are fetched together, and its
-//! `split` is the threads that share a column of the state.
+//! Fits `recurrence.glsl` and `convolution.glsl`. A tile's `rows` are the tokens that are fetched
+//! together, and its `split` is the threads that share a column of the state.
 
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 use tensorkiln_ir::{Recurrence, Refusal, Rule, Tile};
 
 use crate::shader::Shader;
@@ -9,55 +9,64 @@ use crate::{Built, Job, require};
 
 /// The most groups of four rows that a thread's registers are asked to hold.
 const MAX_QUADS: usize = 64;
-
-/// The most threads that can share a column. A convolution moves its rows, so one holds them all.
-fn widest(job: Job<'_>, r: &Recurrence) -> usize {
-    match r.rule {
-        Rule::Convolution => 1,
-        _ => job.gpu.subgroup.unwrap_or(1),
-    }
-}
+/// Up to this many tokens, each thread looks at all of them to find those of its slot.
+const FEW_TOKENS: usize = 8;
 
 pub(crate) fn tiles(job: Job<'_>, r: &Recurrence) -> Vec<Tile> {
     let tokens = r.tokens.bound(job.bucket);
-    // Sixteen rows a thread keep a token's chain of sums short, without many shuffles.
-    let usual = r.key_size.div_ceil(16).next_power_of_two();
-    let splits = [usual, 2 * usual, usual.div_ceil(2)].map(|split| split.min(widest(job, r)));
-    let mut tiles = Vec::new();
-    for (split, rows, threads) in iproduct!(splits, [16, 32, 8, 4, 1], [128, 64, 256]) {
-        let tile = Tile {
-            threads,
-            rows: tokens.min(rows),
-            split,
-            ..Tile::default()
+    let tile = |(split, rows, threads): (usize, usize, usize)| Tile {
+        threads,
+        rows: tokens.min(rows),
+        split,
+        ..Tile::default()
+    };
+    if r.rule == Rule::Convolution {
+        // A thread takes 16 tokens or more, and neighbouring threads 32 columns or more.
+        let shares = (tokens / 16).max(1);
+        let split = |threads: usize| (1 << shares.ilog2()).min(threads / 32);
+        let sizes = if shares > 4 {
+            [512, 256, 128]
+        } else {
+            [128, 64, 256]
         };
-        tiles.extend((!tiles.contains(&tile)).then_some(tile));
+        let tiles = iproduct!([8, 4], sizes).map(|(rows, size)| (split(size), rows, size));
+        return tiles.map(tile).unique().collect();
     }
-    tiles
+    // Sixteen rows a thread keep a token's chain of sums short, without many shuffles. Fewer pay
+    // where some multiprocessors would have no workgroup.
+    let filling = (96 * job.gpu.units).div_ceil(r.heads * r.value_size);
+    let usual = filling.clamp(r.key_size.div_ceil(16), r.key_size.div_ceil(4));
+    let usual = usual.next_power_of_two();
+    let widest = job.gpu.subgroup.unwrap_or(1);
+    let splits = [usual, 2 * usual, usual.div_ceil(2)].map(|split| split.min(widest));
+    let tiles = iproduct!(splits, [16, 32, 8, 4, 1], [128, 64, 256]);
+    tiles.map(tile).unique().collect()
 }
 
 pub(crate) fn build<'j>(job: Job<'j>, r: &Recurrence, tile: Tile) -> Result<Built<'j>, Refusal> {
+    let convolves = r.rule == Rule::Convolution;
+    // The threads of a convolution's column share its tokens, and those of the others its rows.
+    let (template, sharing, widest) = match convolves {
+        true => ("convolution.glsl", 1, tile.threads),
+        false => ("recurrence.glsl", tile.split, job.gpu.subgroup.unwrap_or(1)),
+    };
+    let suits = (1..=tile.threads).contains(&tile.rows) && tile.split <= widest;
     require(
-        tile.rows > 0 && tile.split.is_power_of_two() && tile.split <= widest(job, r),
+        suits && tile.split.is_power_of_two() && tile.threads.is_power_of_two(),
         "the tile does not suit the recurrence",
     )?;
-    let (quads, columns) = (
-        r.key_size.div_ceil(4 * tile.split),
-        tile.threads / tile.split,
-    );
+    let (quads, columns) = (r.key_size.div_ceil(4 * sharing), tile.threads / tile.split);
     require(quads <= MAX_QUADS, "the keys are too long for registers")?;
     let tokens = r.tokens.bound(job.bucket);
     let owners = tokens.min(r.slots);
     let groups = owners * r.heads * r.value_size.div_ceil(columns);
-    let is = |rule| r.rule == rule;
-    let decays = !is(Rule::Selective) && !is(Rule::Convolution);
+    let searches_together = tokens > FEW_TOKENS;
 
-    let mut shader = Shader::new(job, "recurrence.glsl", tile.threads, groups)
+    let mut shader = Shader::new(job, template, tile.threads, groups)
         .extent("TOKENS", r.tokens)
         .numbers(&[
             ("SLOTS", r.slots),
             ("HEADS", r.heads),
-            ("GROUP_HEADS", r.heads / r.groups),
             ("KEY_SIZE", r.key_size),
             ("VALUE_SIZE", r.value_size),
             ("OPERANDS", r.operands()),
@@ -65,28 +74,11 @@ pub(crate) fn build<'j>(job: Job<'j>, r: &Recurrence, tile: Tile) -> Result<Buil
             ("QUADS", quads),
             ("CHUNK", tile.rows),
             ("BY_TOKEN", (tokens < r.slots).into()),
-            ("DECAY_BY_HEAD", (decays && !r.decay_by_row).into()),
-            ("LINEAR", is(Rule::Linear).into()),
-            ("LAGGED", is(Rule::Lagged).into()),
-            ("DELTA", is(Rule::Delta).into()),
-            ("LOW_RANK", is(Rule::LowRank).into()),
-            ("SELECTIVE", is(Rule::Selective).into()),
-            ("CONVOLUTION", is(Rule::Convolution).into()),
-        ]);
-    let key_quads = quads * tile.split;
-    for (wanted, element, name, count) in [
-        (true, "vec4", "facts", 1),
-        (true, "float", "values", columns),
-        (is(Rule::Selective), "float", "steps", columns),
-        (!is(Rule::Convolution), "vec4", "queries", key_quads),
-        (!is(Rule::Convolution), "vec4", "keys", key_quads),
-        (decays && r.decay_by_row, "vec4", "decays", key_quads),
-        (is(Rule::LowRank), "vec4", "readers", key_quads),
-        (is(Rule::LowRank), "vec4", "writers", key_quads),
-    ] {
-        if wanted {
-            shader = shader.shared(element, name, tile.rows * count);
-        }
+            ("TEAM", if searches_together { tile.threads } else { 1 }),
+        ])
+        .exchange(searches_together);
+    if !convolves {
+        shader = staged(shader, r, tile, quads);
     }
     let elements = r.heads * r.key_size * r.value_size;
     Ok(Built {
@@ -95,4 +87,39 @@ pub(crate) fn build<'j>(job: Job<'j>, r: &Recurrence, tile: Tile) -> Result<Buil
         operations: 8 * tokens * elements,
         ..Built::default()
     })
+}
+
+/// Adds the rule of `recurrence.glsl`, and the shared memory for a chunk of its operands.
+fn staged<'j>(shader: Shader<'j>, r: &Recurrence, tile: Tile, quads: usize) -> Shader<'j> {
+    let is = |rule| r.rule == rule;
+    let decays = !is(Rule::Selective);
+    let by_key = tile.rows * quads * tile.split;
+    let by_value = tile.rows * tile.threads / tile.split;
+    let mut shader = shader.numbers(&[
+        ("GROUP_HEADS", r.heads / r.groups),
+        ("KEY_LOADS", by_key.div_ceil(tile.threads)),
+        ("VALUE_LOADS", by_value.div_ceil(tile.threads)),
+        ("RUN", if quads <= 4 { tile.rows.min(4) } else { 1 }),
+        ("DECAY_BY_HEAD", (decays && !r.decay_by_row).into()),
+        ("LINEAR", is(Rule::Linear).into()),
+        ("LAGGED", is(Rule::Lagged).into()),
+        ("DELTA", is(Rule::Delta).into()),
+        ("LOW_RANK", is(Rule::LowRank).into()),
+        ("SELECTIVE", is(Rule::Selective).into()),
+    ]);
+    for (wanted, element, name, count) in [
+        (true, "vec4", "facts", tile.rows),
+        (true, "float", "values", by_value),
+        (is(Rule::Selective), "float", "steps", by_value),
+        (true, "vec4", "queries", by_key),
+        (true, "vec4", "keys", by_key),
+        (decays && r.decay_by_row, "vec4", "decays", by_key),
+        (is(Rule::LowRank), "vec4", "readers", by_key),
+        (is(Rule::LowRank), "vec4", "writers", by_key),
+    ] {
+        if wanted {
+            shader = shader.shared(element, name, count);
+        }
+    }
+    shader
 }

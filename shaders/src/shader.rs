@@ -19,6 +19,7 @@ const TEMPLATES: &[(&str, &str)] = templates![
     "attention_fragments",
     "chain",
     "common",
+    "convolution",
     "dot",
     "dot_input",
     "dot_stage",
@@ -34,6 +35,7 @@ const TEMPLATES: &[(&str, &str)] = templates![
     "product",
     "recurrence",
     "routes",
+    "states",
     "weights",
 ];
 

@@ -1,22 +1,10 @@
 // Linear recurrences. SPLIT threads keep a column of a head's state in their registers while they
-// go through the tokens of its slot, which the workgroup fetches CHUNK at a time. In memory, a
-// state lies column by column.
+// go through the tokens of its slot. The workgroup has CHUNK tokens in shared memory, and the next
+// on their way into registers.
 
-#include "common.glsl"
+#include "states.glsl"
 
-#if CHAINED
-#define BOTH_WAYS restrict coherent
-#else
-#define BOTH_WAYS restrict
-#endif
-VIEW(State, float, 4, BOTH_WAYS);
-VIEW(State4, vec4, 16, BOTH_WAYS);
-
-// The arguments. Those after the values depend on the rule.
-#define STATE arguments[0]
-#define SLOTS_OF arguments[1]
-#define POSITIONS arguments[2]
-#define VALUES_OF arguments[3]
+// The arguments that depend on the rule.
 #define QUERIES_OF arguments[4]
 #define KEYS_OF arguments[5]
 #define DECAYS_OF arguments[6]
@@ -24,76 +12,70 @@ VIEW(State4, vec4, 16, BOTH_WAYS);
 #define STRENGTHS_OF arguments[7]
 #define READERS_OF arguments[7]
 #define WRITERS_OF arguments[8]
-#define RESULT arguments[OPERANDS]
-// The rates or the filters.
-#define TABLE arguments[OPERANDS - 1]
 
-#define COLUMNS (THREADS / SPLIT)
-#define ACROSS ceiling(VALUE_SIZE, COLUMNS)
-#define HEAD (GROUP / ACROSS % HEADS)
-#define OWNER (GROUP / (ACROSS * HEADS))
-#define COLUMN (GROUP % ACROSS * COLUMNS + THREAD / SPLIT)
+#define COLUMN (FIRST_COLUMN + THREAD / SPLIT)
 // A thread holds QUADS of a column's groups of four rows.
 #define quad_of(index) ((index) * SPLIT + THREAD % SPLIT)
 #define own(staged) staged[next * QUADS * SPLIT + quad_of(i)]
 
 vec4 state[QUADS], table[QUADS];
 
-uint slot_of(uint token) {
-    return uint(clamp(Ints(SLOTS_OF).at[token], 0, int(SLOTS) - 1));
+// This thread's share of the next chunk.
+struct ByKey {
+    vec4 query, key, decay, reader, writer;
+} by_key[KEY_LOADS];
+vec2 by_value[VALUE_LOADS];
+// A token's slot, 0 if it starts a sequence, its decay and its strength.
+vec4 by_token;
+
+// Asks for the chunk at `start`. Tokens past the end repeat the last.
+void request(uint start) {
+#define head_of(offset) (min(start + (offset), end - 1) * HEADS + HEAD)
+    [[unroll]] for (uint load = 0; load < KEY_LOADS; load++) {
+        uint at = load * THREADS + THREAD, head = head_of(at / (QUADS * SPLIT)), quad = at % (QUADS * SPLIT);
+        by_key[load].query = fetch(QUERIES_OF, head / GROUP_HEADS, quad);
+        by_key[load].key = fetch(KEYS_OF, head / GROUP_HEADS, quad);
+        if (DECAY_BY_HEAD + SELECTIVE == 0) by_key[load].decay = fetch(DECAYS_OF, head, quad);
+        if (LOW_RANK == 1) by_key[load].reader = fetch(READERS_OF, head, quad);
+        if (LOW_RANK == 1) by_key[load].writer = fetch(WRITERS_OF, head, quad);
+    }
+    [[unroll]] for (uint load = 0; load < VALUE_LOADS; load++) {
+        uint at = load * THREADS + THREAD;
+        uint element = head_of(at / COLUMNS) * VALUE_SIZE + min(FIRST_COLUMN + at % COLUMNS, VALUE_SIZE - 1);
+        by_value[load].x = State(VALUES_OF).at[element];
+        if (SELECTIVE == 1) by_value[load].y = State(STEPS_OF).at[element];
+    }
+    uint head = head_of(THREAD % CHUNK);
+    by_token = vec4(0, 1, 1, 1);
+    if (!plain) by_token.xy = vec2(slot_of(head / HEADS), !restarts(head / HEADS));
+    if (DECAY_BY_HEAD == 1) by_token.z = State(DECAYS_OF).at[head];
+    if (LINEAR + DELTA == 1) by_token.w = State(STRENGTHS_OF).at[head];
 }
 
-// Four elements of one of the vectors of KEY_SIZE in a buffer, with zeros past its end.
-vec4 fetch(uvec2 address, uint vector, uint quad) {
-    if (KEY_SIZE % 4 == 0) return 4 * quad < KEY_SIZE ? State4(address).at[vector * (KEY_SIZE / 4) + quad] : vec4(0);
-    vec4 found = vec4(0);
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-        if (4 * quad + lane < KEY_SIZE) found[lane] = State(address).at[vector * KEY_SIZE + 4 * quad + lane];
-    }
-    return found;
-}
-
-void keep(uint vector, uint quad, vec4 rows) {
-    if (KEY_SIZE % 4 == 0) {
-        if (4 * quad < KEY_SIZE) State4(STATE).at[vector * (KEY_SIZE / 4) + quad] = rows;
-        return;
-    }
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-        if (4 * quad + lane < KEY_SIZE) State(STATE).at[vector * KEY_SIZE + 4 * quad + lane] = rows[lane];
-    }
-}
-
-// Puts all that `count` tokens need into shared memory.
-void stage(uint first, uint count) {
-#ifdef KEYS
-    for (uint at = THREAD; at < count * QUADS * SPLIT; at += THREADS) {
-        uint head = (first + at / (QUADS * SPLIT)) * HEADS + HEAD, quad = at % (QUADS * SPLIT);
-        queries[at] = fetch(QUERIES_OF, head / GROUP_HEADS, quad);
-        keys[at] = fetch(KEYS_OF, head / GROUP_HEADS, quad);
+// Puts what was asked for into shared memory.
+void share() {
+    [[unroll]] for (uint load = 0; load < KEY_LOADS; load++) {
+        uint at = load * THREADS + THREAD;
+        if (at < KEYS) {
+            queries[at] = by_key[load].query;
+            keys[at] = by_key[load].key;
 #ifdef DECAYS
-        decays[at] = fetch(DECAYS_OF, head, quad);
+            decays[at] = by_key[load].decay;
 #endif
 #ifdef READERS
-        readers[at] = fetch(READERS_OF, head, quad);
-        writers[at] = fetch(WRITERS_OF, head, quad);
+            readers[at] = by_key[load].reader;
+            writers[at] = by_key[load].writer;
 #endif
+        }
     }
-#endif
-    for (uint at = THREAD; at < count * COLUMNS; at += THREADS) {
-        uint column = min(GROUP % ACROSS * COLUMNS + at % COLUMNS, VALUE_SIZE - 1);
-        uint element = ((first + at / COLUMNS) * HEADS + HEAD) * VALUE_SIZE + column;
-        values[at] = Floats(VALUES_OF).at[element];
+    [[unroll]] for (uint load = 0; load < VALUE_LOADS; load++) {
+        uint at = load * THREADS + THREAD;
+        if (at < VALUES) values[at] = by_value[load].x;
 #ifdef STEPS
-        steps[at] = Floats(STEPS_OF).at[element];
+        if (at < STEPS) steps[at] = by_value[load].y;
 #endif
     }
-    for (uint at = THREAD; at < count; at += THREADS) {
-        uint head = (first + at) * HEADS + HEAD;
-        vec4 fact = vec4(slot_of(first + at), Ints(POSITIONS).at[first + at], 1, 1);
-        if (DECAY_BY_HEAD == 1) fact.z = Floats(DECAYS_OF).at[head];
-        if (LINEAR + DELTA == 1) fact.w = Floats(STRENGTHS_OF).at[head];
-        facts[at] = fact;
-    }
+    if (THREAD < CHUNK) facts[THREAD] = by_token;
 }
 
 // The sum over a column of what each of its threads has.
@@ -102,14 +84,9 @@ float total(vec4 parts) {
 }
 
 // Runs one of the staged tokens, and gives its result.
-float advance_by(uint next, float decay, float strength) {
-    float value = values[next * COLUMNS + THREAD / SPLIT];
+float advance_by(uint next) {
+    float value = values[next * COLUMNS + THREAD / SPLIT], decay = facts[next].z, strength = facts[next].w;
     vec4 recalled = vec4(0), result = vec4(0);
-#if CONVOLUTION
-    [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = vec4(state[i].yzw, i + 1 < QUADS ? state[min(i + 1, QUADS - 1)].x : 0.0);
-    state[(KEY_SIZE - 1) / 4][(KEY_SIZE - 1) % 4] = value;
-    [[unroll]] for (uint i = 0; i < QUADS; i++) result += table[i] * state[i];
-#else
 #if LAGGED
     [[unroll]] for (uint i = 0; i < QUADS; i++) result += own(queries) * state[i];
 #elif LOW_RANK
@@ -137,42 +114,38 @@ float advance_by(uint next, float decay, float strength) {
     if (LAGGED == 0) {
         [[unroll]] for (uint i = 0; i < QUADS; i++) result += own(queries) * state[i];
     }
-#endif
     return total(result);
 }
 
 void main() {
-    // With fewer tokens than slots, a slot goes to the workgroups of its first token.
-    uint tokens = TOKENS;
-    if (OWNER >= (BY_TOKEN == 1 ? tokens : SLOTS)) return;
-    uint slot = BY_TOKEN == 1 ? slot_of(OWNER) : OWNER, first = tokens, end = 0;
-    for (uint token = 0; token < tokens; token++) {
-        bool same = slot_of(token) == slot;
-        first = same ? min(first, token) : first;
-        end = same ? token + 1 : end;
-    }
-    if (end == 0 || (BY_TOKEN == 1 && first != OWNER)) return;
-
+    if (!find_tokens()) return;
+    request(first);
     uint column = HEAD * VALUE_SIZE + min(COLUMN, VALUE_SIZE - 1);
     uint kept = slot * HEADS * VALUE_SIZE + column;
+    bool fresh = restarts(first), writes = THREAD % SPLIT == 0 && COLUMN < VALUE_SIZE;
+#define give(token, result) if (writes) OutFloats(RESULT).at[(token) * HEADS * VALUE_SIZE + column] = result
     [[unroll]] for (uint i = 0; i < QUADS; i++) {
-        state[i] = COLUMN < VALUE_SIZE ? fetch(STATE, kept, quad_of(i)) : vec4(0);
-        if (SELECTIVE + CONVOLUTION == 1) table[i] = fetch(TABLE, column, quad_of(i));
+        state[i] = COLUMN < VALUE_SIZE && !fresh ? fetch(STATE, kept, quad_of(i)) : vec4(0);
+        if (SELECTIVE == 1) table[i] = fetch(TABLE, column, quad_of(i));
     }
-    [[dont_unroll]] for (; first < end; first += CHUNK) {
-        uint count = min(end - first, CHUNK);
-        stage(first, count);
+    [[dont_unroll]] for (uint start = first; start < end; start += CHUNK) {
+        uint count = min(end - start, CHUNK), next = 0;
+        share();
         barrier();
-        [[dont_unroll]] for (uint next = 0; next < count; next++) {
-            vec4 fact = facts[next];
-            if (fact.x != float(slot)) continue;
-            if (fact.y == 0.0) {
+        if (start + CHUNK < end) request(start + CHUNK);
+        // With no branch between them, the loads and the sums of neighbouring tokens overlap.
+        [[dont_unroll]] for (; RUN > 1 && plain && next + RUN <= count; next += RUN) {
+            float results[RUN];
+            [[unroll]] for (uint step = 0; step < RUN; step++) results[step] = advance_by(next + step);
+            [[unroll]] for (uint step = 0; step < RUN; step++) give(start + next + step, results[step]);
+        }
+        [[dont_unroll]] for (; next < count; next++) {
+            if (!plain && facts[next].x != float(slot)) continue;
+            if (facts[next].y == 0.0) {
                 [[unroll]] for (uint i = 0; i < QUADS; i++) state[i] = vec4(0);
             }
-            float result = advance_by(next, fact.z, fact.w);
-            if (THREAD % SPLIT == 0 && COLUMN < VALUE_SIZE) {
-                OutFloats(RESULT).at[(first + next) * HEADS * VALUE_SIZE + column] = result;
-            }
+            float result = advance_by(next);
+            give(start + next, result);
         }
         barrier();
     }
