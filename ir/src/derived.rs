@@ -299,6 +299,9 @@ fn top(x: Tensor<'_>, k: usize) -> Defined<'_> {
         return Err("needs a k from 1 to the length of a row, which is at most 2^24".into());
     }
     let (axis, piece) = (last(x), (4 * k).max(128));
+    if k > 128 && width > 256 {
+        return Ok(sorted(x, width)?.slice(axis, 0, k).cast(DType::I32));
+    }
     let mut best = [x, x.builder().iota(width).cast(DType::F32)];
     // Ranking compares all pairs, so a long row is first cut down to the best of each piece.
     while width > 2 * piece {
@@ -309,6 +312,39 @@ fn top(x: Tensor<'_>, k: usize) -> Defined<'_> {
         width = width.div_ceil(piece) * k;
     }
     Ok(ranked(best, k)[1].cast(DType::I32))
+}
+
+/// The indices of a row from its largest element down, by Batcher's bitonic network. It has
+/// `log(n)² / 2` steps, each of which orders pairs of elements.
+fn sorted(x: Tensor<'_>, width: usize) -> Defined<'_> {
+    let (builder, axis, length) = (x.builder(), last(x), width.next_power_of_two());
+    // A NaN would leave the pairs in no order, and let the padding in.
+    let numbers = x.map(Function::Equal, &[x]);
+    let values = numbers.select(x, x.scalar(f64::NEG_INFINITY));
+    let values = pad(values, axis, [0, length - width], f64::NEG_INFINITY)?;
+    let indices = builder.iota(length).broadcast(values.shape());
+    let mut both = [values, indices];
+    for run in 0..length.ilog2() {
+        for distance in (0..=run).rev() {
+            let shape = [length >> (distance + 1), 2, 1 << distance];
+            let [[a, b], [i, j]] = both
+                .map(|all| [0, 1].map(|side| all.reshape_last(1, &shape).slice(axis + 1, side, 1)));
+            let ahead = (i.map(Function::Less, &[j])).select(
+                b.map(Function::LessEqual, &[a]),
+                b.map(Function::Less, &[a]),
+            );
+            // Every other run is sorted backwards, so that two make one that falls and then rises.
+            let runs = builder.iota(shape[0]) / f64::from(1 << (run - distance));
+            let backwards = (runs - runs / 2.0 * 2.0).reshape([shape[0], 1, 1]);
+            let swaps = ahead.map(Function::Equal, &[backwards]);
+            both = [[a, b], [i, j]].map(|[first, second]| {
+                (swaps.select(second, first))
+                    .concat(swaps.select(first, second), axis + 1)
+                    .reshape_last(3, &[length])
+            });
+        }
+    }
+    Ok(both[1])
 }
 
 /// The `k` largest values in order, and their indices. A value's rank is the count of its betters.

@@ -403,5 +403,10 @@ fn long_rows_and_many_rows() {
         );
         builder.output("y", x.rms_norm(1e-5));
     });
-    check([long, many]);
+    // Longer than what is sorted by comparing all pairs.
+    let sorted = Case::new("ops/sorted-row", |builder| {
+        let x = input(builder, "x", DType::F32, builder.symbol("rows", 2), &[259]);
+        builder.output("order", floor(x * 20.0).apply(Derived::Argsort));
+    });
+    check([long, many, sorted]);
 }
