@@ -189,7 +189,7 @@ impl Loader {
     ) -> Result<Program> {
         let Job { graph, options, .. } = job;
         let facts = format!("{:?}", (&graph.symbols, &graph.outputs, target, options));
-        let name = entry_name(job.name, "program", (facts, &graph.nodes));
+        let name = entry_name(job.name, "program", (facts, &graph.nodes, graph.rounds));
         let cached = cache.and_then(|cache| cache.get(&name)?.programs().ok()?.pop());
         if let Some((program, _)) = cached {
             return Ok(program);

@@ -30,6 +30,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// The named results.
     pub outputs: Vec<(String, Value)>,
+    /// Whether its `f32` matrices may be rounded to `f16` for a GPU's matrix cores.
+    pub rounds: bool,
 }
 
 /// A graph that breaks a rule, or an input that does not match it.
@@ -65,6 +67,9 @@ pub enum WeightError {
         found: usize,
         expected: usize,
     },
+    /// A matrix that is to be rounded has an element of more than 65,504.
+    #[error("the weight `{0}` is beyond the range of f16, which this GPU's matrix cores take")]
+    Range(String),
 }
 
 /// The data behind a graph's weights.

@@ -119,6 +119,11 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    /// Whether it has cooperative matrices, and is not so slow that it must be emulating them.
+    pub fn has_matrix_cores(&self) -> bool {
+        !self.coopmat.is_empty() && (self.fragments || self.gigaflops >= 1000)
+    }
+
     /// Its scratch memory is buffers of this size, and nothing lies across two of them.
     pub fn span(&self) -> usize {
         (self.max_buffer / Plan::ALIGNMENT).max(1) * Plan::ALIGNMENT

@@ -37,6 +37,9 @@ impl fmt::Display for Op {
 
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.rounds {
+            writeln!(f, "round weights")?;
+        }
         for Symbol { name, bound } in &self.symbols {
             writeln!(f, "symbol {name} <= {bound}")?;
         }
@@ -149,6 +152,8 @@ impl<'t> Parser<'t> {
             let value = self.value(cursor)?;
             self.verifier.output(&self.graph, &name, value)?;
             self.graph.outputs.push((name, value));
+        } else if cursor.accept("round weights") {
+            self.graph.rounds = true;
         } else if !cursor.at_end() {
             return Err(cursor.unexpected("`%`, `symbol` or `output`"));
         }

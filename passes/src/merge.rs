@@ -1,6 +1,6 @@
 //! Joins independent kernels into one dispatch: matmuls of one input, and loop nests.
 
-use tensorkiln_ir::{Body, Expr, ExprId, Kernel, Slot};
+use tensorkiln_ir::{Body, DType, Expr, ExprId, Kernel, Layout, MatMul, Slot};
 
 use crate::task::{Hazards, Task};
 
@@ -21,6 +21,15 @@ pub(crate) fn merge(tasks: Vec<Task>) -> Vec<Task> {
         }
     }
     levels.concat()
+}
+
+/// The type of a matmul's weights, unless they are codes. The fastest tiers take one or the other, so
+/// a router in `f32` would slow down the quantized matrices beside it.
+fn floats(matmul: &MatMul) -> Option<DType> {
+    match matmul.parts[0].layout {
+        Layout::Float(dtype) => Some(dtype),
+        Layout::Codes(_) => None,
+    }
 }
 
 fn joined(first: &Task, second: &Task) -> Option<Task> {
@@ -104,8 +113,8 @@ fn joined(first: &Task, second: &Task) -> Option<Task> {
             nests.len()
         }
         (Body::MatMul(a), Body::MatMul(b))
-            if (a.rows, a.depth, &a.prologue, a.experts)
-                == (b.rows, b.depth, &b.prologue, b.experts) =>
+            if (a.rows, a.depth, &a.prologue, a.experts, floats(a))
+                == (b.rows, b.depth, &b.prologue, b.experts, floats(&b)) =>
         {
             a.parts.extend(b.parts);
             a.parts.len()

@@ -1,10 +1,12 @@
 """The definition of each composite op, run by `kiln eval`, against PyTorch."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import kiln
+from oracles import kiln, refusal
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as turn_adjacent
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb as turn_halves
@@ -127,6 +129,7 @@ CASES = {
     "cumulative_sum %long": long.cumsum(-1),
     "argmax %long": long.argmax(-1),
     "argsort %ties": ties.argsort(stable=True),
+    "argsort %long": long.argsort(stable=True),
     "top_k %ties k=8": best(ties, 8),
     "top_k %long k=20": best(long, 20),
     'rope %signal %angles %other pairing="halves"': turn_halves(
@@ -176,3 +179,33 @@ def test_op_means_what_it_does_in_pytorch(results, case):
     size = np.abs(expected[np.isfinite(expected)]).max()
     allowed = 32 * np.finfo(np.float32).eps * size if expected.dtype.kind == "f" else 0
     np.testing.assert_allclose(results[case], expected, rtol=0, atol=allowed)
+
+
+def test_f32_weights_are_rounded_only_if_allowed_and_for_matrix_cores(tmp_path):
+    found = kiln("devices", "--toml", "--device", "vulkan")
+    if "coopmat = []" in found:
+        pytest.skip("this lavapipe has no cooperative matrices")
+    (tmp_path / "fast.toml").write_text(re.sub(r"gigaflops = \d+", "gigaflops = 50000", found))
+    weights = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
+    np.save(tmp_path / "x.npy", np.eye(32))
+    graph = """%x = input name="x" : f32[32, 32]
+        %w = weight name="w" : f32[8, 32]
+        %y = matmul %x %w
+        output "y" = %y
+    """
+
+    def product(run, first_line, weights, *options):
+        (tmp_path / "graph.txt").write_text(f"{first_line}\n{graph}")
+        np.save(tmp_path / "w.npy", weights)
+        given = ["--input=x=x.npy", "--weight=w=w.npy", "-o", ".", *options]
+        return run("eval", "graph.txt", *given, cwd=tmp_path)
+
+    cores = ["--device=vulkan", "--target=fast.toml"]
+    for first_line, options, dtype in [
+        ("round weights", cores, np.float16),
+        ("round weights", ["--device=cpu"], np.float32),
+        ("", cores, np.float32),
+    ]:
+        product(kiln, first_line, weights, *options)
+        np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), weights.T.astype(dtype))
+    assert "`w` is beyond the range" in product(refusal, "round weights", 1e5 * weights, *cores)

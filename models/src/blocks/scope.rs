@@ -50,7 +50,10 @@ impl<'s, 'g> Scope<'s, 'g> {
             |name: &str| needed(name) && !spare.iter().any(|layer| name.starts_with(layer));
         let mut names = gguf.tensors.0.keys();
         let left = names.find(|name| needed(name) && !nodes.borrow().contains_key(*name));
-        let graph = builder.finish()?;
+        let graph = Graph {
+            rounds: true,
+            ..builder.finish()?
+        };
         left.map_or(Ok(graph), |name| {
             let what = format!("a {architecture} model with the tensor `{name}`");
             Err(Error::Unsupported(what))
