@@ -1,9 +1,5 @@
 //! Makes the bytes of a plan's constants from their recipes.
 
-use std::borrow::Cow;
-
-use half::f16;
-use rayon::prelude::*;
 use tensorkiln_ir::{Constant, DType, Recipe, Rows, Target, Type, WeightError, Weights};
 
 /// Fills `bytes`, which are zeroed, aligned to 4 and as many as `constant` has.
@@ -32,19 +28,10 @@ pub fn fill(
         }
         Recipe::Packed(matrix) => {
             let stored = |rows: &Rows| {
-                let dtype = if matrix.rounded {
-                    DType::F32
-                } else {
-                    matrix.dtype
-                };
-                let ty = Type::new(dtype, [rows.count, matrix.depth]);
-                let bytes = weights.typed(&rows.weight, &ty)?;
-                match matrix.rounded {
-                    true => rounded(&rows.weight, bytes).map(Cow::Owned),
-                    false => Ok(Cow::Borrowed(bytes)),
-                }
+                let ty = Type::new(matrix.dtype, [rows.count, matrix.depth]);
+                weights.typed(&rows.weight, &ty)
             };
-            let lanes: Vec<_> = matrix.lanes.iter().map(stored).collect::<Result<_, _>>()?;
+            let lanes: Vec<&[u8]> = matrix.lanes.iter().map(stored).collect::<Result<_, _>>()?;
             let length = matrix.dtype.bytes(matrix.depth);
             let row = |column, lane: usize| {
                 &lanes[lane][matrix.lanes[lane].row(column) * length..][..length]
@@ -56,18 +43,4 @@ pub fn fill(
         }
     }
     Ok(())
-}
-
-/// The `f32` elements of the weight `name`, as `f16`.
-fn rounded(name: &str, bytes: &[u8]) -> Result<Vec<u8>, WeightError> {
-    let mut halves = vec![[0; 2]; bytes.len() / 4];
-    let pairs = halves.par_iter_mut().zip(bytes.as_chunks().0);
-    let fits = pairs.all(|(to, &from)| {
-        let value = f32::from_le_bytes(from);
-        let half = f16::from_f32(value);
-        *to = half.to_le_bytes();
-        half.is_finite() == value.is_finite()
-    });
-    let range = || WeightError::Range(name.into());
-    fits.then(|| halves.into_flattened()).ok_or_else(range)
 }

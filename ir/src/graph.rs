@@ -30,7 +30,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// The named results.
     pub outputs: Vec<(String, Value)>,
-    /// Whether its `f32` matrices may be rounded to `f16` for a GPU's matrix cores.
+    /// Whether a GPU's matrix cores may take its `f32` matrices, which they round to 11 bits as they
+    /// read them. The weights are kept as they are.
     pub rounds: bool,
 }
 
@@ -67,9 +68,6 @@ pub enum WeightError {
         found: usize,
         expected: usize,
     },
-    /// A matrix that is to be rounded has an element of more than 65,504.
-    #[error("the weight `{0}` is beyond the range of f16, which this GPU's matrix cores take")]
-    Range(String),
 }
 
 /// The data behind a graph's weights.

@@ -147,6 +147,8 @@ pub struct MatMul {
     pub prologue: Prologue,
     /// If set, rows have different matrices.
     pub experts: Option<Experts>,
+    /// Whether matrix cores may take `f32` weights. See [`Graph::rounds`](crate::Graph::rounds).
+    pub rounds: bool,
     /// The matrices. None reads what another writes.
     pub parts: Vec<Part>,
 }

@@ -54,8 +54,6 @@ impl Rows {
 pub struct Matrix {
     /// The weights' type.
     pub dtype: DType,
-    /// Whether the graph has them in `f32`, from which they are rounded to that type, `f16`.
-    pub rounded: bool,
     /// How many columns.
     pub columns: usize,
     /// The length of a row of weights.

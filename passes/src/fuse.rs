@@ -264,6 +264,7 @@ impl<'f> Fusion<'f> {
             stores,
         }];
         writer.finish(Body::MatMul(MatMul {
+            rounds: self.graph.rounds,
             rows: extent(input_rows),
             depth: depth.bound,
             prologue,
@@ -282,7 +283,6 @@ impl<'f> Fusion<'f> {
         let lanes = vec![rows_of(self.graph, table, 0, [(entries, 1)])];
         let matrix = Operand::Constant(Recipe::Packed(Matrix {
             dtype,
-            rounded: false,
             columns: entries,
             depth,
             lanes,
@@ -439,7 +439,6 @@ fn matrix(writer: &Writer<'_>, columns: &[Dim]) -> Result<Matrix, Obstacle> {
         .collect::<Result<_, _>>()?;
     Ok(Matrix {
         dtype: first.dtype,
-        rounded: false,
         columns: experts(first) * count(columns),
         depth: first.shape[first.shape.len() - 1].bound,
         lanes,

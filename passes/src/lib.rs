@@ -5,7 +5,6 @@
 //! | `simplify` | composite ops become primitives; repeated and dead nodes go |
 //! | `roots` | chooses the values that are stored; all others are computed where they are read |
 //! | `fuse`, `element` | a kernel for each root, with the expression of one element |
-//! | `round` | has matrix cores take `f32` weights, where the graph allows |
 //! | `split` | cuts matrices and KV caches that are too large for one buffer |
 //! | `merge` | joins kernels that can run side by side |
 //! | `select` | asks the backends how to run each distinct kernel |
@@ -22,7 +21,6 @@ mod fuse;
 mod merge;
 mod place;
 mod roots;
-mod round;
 mod schedule;
 mod select;
 mod shape;
@@ -33,7 +31,7 @@ mod task;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use tensorkiln_ir::{
-    Backend, Bucket, Device, Gpu, Graph, GraphError, Matrix, Op, Plan, Port, Target, Value,
+    Backend, Bucket, Device, Graph, GraphError, Matrix, Op, Plan, Port, Target, Value,
 };
 
 /// The backend of each of a target's devices.
@@ -88,9 +86,11 @@ pub fn lower(
     let fits = |matrix: &Matrix| {
         smallest.is_none_or(|(gpu, _)| backends[&Device::Vulkan(gpu)].packed_bytes(matrix) <= limit)
     };
-    let rounds = graph.rounds && target.gpus.first().is_some_and(Gpu::has_matrix_cores);
     let split = split::attention(graph, limit)?;
-    let graph = &simplify::simplify(split.as_ref().unwrap_or(graph))?;
+    let graph = &Graph {
+        rounds: graph.rounds,
+        ..simplify::simplify(split.as_ref().unwrap_or(graph))?
+    };
     let tasks_with = |home: &dyn Fn(Value) -> Device| {
         let strides = fuse::cache_strides(graph, |state, role| {
             backends[&home(state)].cache_order(role)
@@ -99,7 +99,6 @@ pub fn lower(
         let tasks = Vec::from_iter(
             tasks
                 .into_iter()
-                .map(|task| if rounds { round::round(task) } else { task })
                 .flat_map(|task| split::matmul(task, &fits)),
         );
         if options.fuse {

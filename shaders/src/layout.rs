@@ -5,7 +5,7 @@
 //! A band holds its tiles' codes, then each strip's group scales, then the blocks' factors. Codes
 //! are a low plane of 2, 4 or 8 bits and a high plane of the rest. Byte `i` of a plane's word holds
 //! weight `i` of several quads, so that a shift and a mask give four codes for a dot product.
-//! In the place of factors, `bf16` has a gain for each row, which brings it into the range of `f16`.
+//! In the place of factors, `bf16` and `f32` have a gain for each row, which brings it into the range of `f16`.
 
 use rayon::prelude::*;
 use tensorkiln_ir::{Block, Coding, DType, Format, Layout, Levels, Matrix};
@@ -60,6 +60,10 @@ impl Bands {
         self.layout == Layout::Float(DType::BF16)
     }
 
+    fn has_gains(self) -> bool {
+        matches!(self.layout, Layout::Float(DType::BF16 | DType::F32))
+    }
+
     fn bits(self) -> usize {
         match self.layout {
             Layout::Codes(coding) => coding.bits,
@@ -92,7 +96,7 @@ impl Bands {
         let blocks = self
             .coding()
             .map_or(0, |coding| 8 * self.tiles * TILE_DEPTH / coding.block);
-        let gains = if self.is_brain() {
+        let gains = if self.has_gains() {
             8 * size_of::<f32>()
         } else {
             0
@@ -110,14 +114,11 @@ impl Bands {
 
     fn pack_floats(self, weights: &[u8], row: usize, band: &mut [u8]) {
         let bits = self.bits();
-        if self.is_brain() {
-            let exponent = |&value: &[u8; 2]| u32::from(u16::from_le_bytes(value) >> 7 & 0xff);
-            let largest = weights
-                .as_chunks()
-                .0
-                .iter()
-                .map(exponent)
-                .fold(64, u32::max);
+        if self.has_gains() {
+            // Both types end with the same two bytes.
+            let exponent = |&end: &[u8; 2]| u32::from(u16::from_le_bytes(end) >> 7 & 0xff);
+            let ends = weights.as_chunks().0.iter().rev().step_by(bits / 16);
+            let largest = ends.map(exponent).fold(64, u32::max);
             let gain = f32::from_bits((2 * 127 + 14 - largest) << 23);
             band[self.factors_at() + 4 * row..][..4].copy_from_slice(&gain.to_le_bytes());
         }
@@ -223,11 +224,12 @@ pub(crate) fn describe<'j>(mut shader: Shader<'j>, parts: &[(usize, Bands)]) -> 
             128
         }
     };
-    let facts: [(&str, &dyn Fn(Bands) -> usize); 13] = [
+    let facts: [(&str, &dyn Fn(Bands) -> usize); 14] = [
         ("BANDS", &|bands| bands.count),
         ("BAND_BYTES", &Bands::band_bytes),
         ("BITS", &Bands::bits),
         ("BRAIN", &|bands| bands.is_brain().into()),
+        ("GAINS", &|bands| bands.has_gains().into()),
         ("SCALES_AT", &Bands::scales_at),
         ("SCALE_BYTES", &Bands::scale_bytes),
         ("FACTORS_AT", &Bands::factors_at),

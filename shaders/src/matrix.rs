@@ -25,7 +25,7 @@ fn shape(product: &Product<'_>, tier: Tier) -> Result<([usize; 3], usize), Refus
     let gpu = product.job.gpu;
     let exact = |part: &Part| part.layout != Layout::Float(DType::F32);
     require(
-        product.matmul.parts.iter().all(exact),
+        product.matmul.parts.iter().all(exact) || (product.matmul.rounds && gpu.has_matrix_cores()),
         "f16 operands would round f32 weights",
     )?;
     let suits = |&&[m, n, k]: &&[usize; 3]| [m, n, k].iter().all(|size| [8, 16, 32].contains(size));

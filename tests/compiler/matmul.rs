@@ -65,6 +65,13 @@ fn every_type() {
 }
 
 #[test]
+fn f32_weights_that_may_be_rounded() {
+    let mut case = in_each_regime(plain(DType::F32, "rounded", [40, 67, 579]));
+    case.graph.rounds = true;
+    check([case]);
+}
+
+#[test]
 fn every_weight_by_itself() {
     // A row with a single 1 is not changed by rounding, so even one wrong code shows.
     check(weight_types().map(|dtype| {

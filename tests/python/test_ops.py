@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from oracles import kiln, refusal
+from oracles import kiln
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as turn_adjacent
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb as turn_halves
@@ -186,26 +186,25 @@ def test_f32_weights_are_rounded_only_if_allowed_and_for_matrix_cores(tmp_path):
     if "coopmat = []" in found:
         pytest.skip("this lavapipe has no cooperative matrices")
     (tmp_path / "fast.toml").write_text(re.sub(r"gigaflops = \d+", "gigaflops = 50000", found))
-    weights = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
-    np.save(tmp_path / "x.npy", np.eye(32))
-    graph = """%x = input name="x" : f32[32, 32]
-        %w = weight name="w" : f32[8, 32]
-        %y = matmul %x %w
-        output "y" = %y
-    """
-
-    def product(run, first_line, weights, *options):
-        (tmp_path / "graph.txt").write_text(f"{first_line}\n{graph}")
-        np.save(tmp_path / "w.npy", weights)
-        given = ["--input=x=x.npy", "--weight=w=w.npy", "-o", ".", *options]
-        return run("eval", "graph.txt", *given, cwd=tmp_path)
-
+    # Rows far outside the range of f16 keep as many bits as others.
+    exact = np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)
+    sizes = 2.0 ** np.arange(-40, 40, 10, dtype=np.float32)
+    np.save(tmp_path / "w.npy", exact * sizes[:, None])
     cores = ["--device=vulkan", "--target=fast.toml"]
-    for first_line, options, dtype in [
-        ("round weights", cores, np.float16),
-        ("round weights", ["--device=cpu"], np.float32),
-        ("", cores, np.float32),
+    for first_line, rows, options, dtype in [
+        ("round weights", 32, cores, np.float16),
+        ("round weights", 1, cores, np.float32),
+        ("round weights", 32, ["--device=cpu"], np.float32),
+        ("", 32, cores, np.float32),
     ]:
-        product(kiln, first_line, weights, *options)
-        np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), weights.T.astype(dtype))
-    assert "`w` is beyond the range" in product(refusal, "round weights", 1e5 * weights, *cores)
+        (tmp_path / "graph.txt").write_text(f"""{first_line}
+            %x = input name="x" : f32[{rows}, 32]
+            %w = weight name="w" : f32[8, 32]
+            %y = matmul %x %w
+            output "y" = %y
+        """)
+        np.save(tmp_path / "x.npy", np.eye(rows, 32))
+        given = ["--input=x=x.npy", "--weight=w=w.npy", "-o", ".", *options]
+        kiln("eval", "graph.txt", *given, cwd=tmp_path)
+        expected = exact.T[:rows].astype(dtype) * sizes
+        np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)

@@ -18,8 +18,7 @@ f16vec2 half_scaling(const uint part, Strip strip, const uint group) {
 
 uvec2 weight_pairs(const uint part, Strip strip, f16vec2 scale, const uint quad) {
     if (is_float(part)) {
-        uvec2 pairs = uvec2(low_word(strip, 2 * quad), low_word(strip, 2 * quad + 1));
-        if (BRAIN(part) == 0) return pairs;
+        if (GAINS(part) == 0) return uvec2(low_word(strip, 2 * quad), low_word(strip, 2 * quad + 1));
         vec4 values = amplified(part, strip, 0, quad);
         return uvec2(packHalf2x16(values.xz), packHalf2x16(values.yw));
     }

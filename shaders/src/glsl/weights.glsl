@@ -47,7 +47,7 @@ Cursor cursor_at(const uint part, uint band, uint tile, uint lane) {
         advance(matrix, codes + lane * 4 * min(low_bits(part), 4)),
         advance(matrix, codes + 128 * low_bits(part) + lane * 4 * high_bits(part)),
         advance(matrix, start + SCALES_AT(part) + word_of(tile * 32 + lane, SCALE_BYTES(part))),
-        advance(matrix, start + FACTORS_AT(part) + (BRAIN(part) == 1 ? lane / 4 * 4 : word_of(block, FACTOR_BYTES(part))))
+        advance(matrix, start + FACTORS_AT(part) + (GAINS(part) == 1 ? lane / 4 * 4 : word_of(block, FACTOR_BYTES(part))))
     );
 }
 
@@ -63,7 +63,7 @@ Strip load_strip(const uint part, Cursor cursor, const uint bands, const uint ti
     if (high_bits(part) == 2) strip.high = Early2(cursor.high).at[codes / 8];
     const uint blocks = BLOCK(part) == 32 ? tiles * 32 : tiles / 2 * 8;
     if (SCALE_BYTES(part) > 0) strip.scales = Early(cursor.scales).at[start / 4 + tiles * 8 * SCALE_BYTES(part)];
-    if (FACTOR_BYTES(part) + BRAIN(part) > 0) strip.factors = Early(cursor.factors).at[(start + blocks * FACTOR_BYTES(part)) / 4];
+    if (FACTOR_BYTES(part) + GAINS(part) > 0) strip.factors = Early(cursor.factors).at[(start + blocks * FACTOR_BYTES(part)) / 4];
     return strip;
 }
 
@@ -124,12 +124,12 @@ vec4 decoded(const uint part, Strip strip, uint lane, const uint quad) {
     return MINIMUMS(part) == 1 ? centred * scale.x - scale.y : centred * scale.x;
 }
 
-// The power of two that brings a row of bf16 weights into the range of f16.
+// The power of two that brings a row of bf16 or f32 weights into the range of f16.
 float gain(const uint part, uint row) {
-    return BRAIN(part) == 1 ? Floats(cursor_at(part, row / 8, 0, row % 8 * 4).factors).at[0] : 1.0;
+    return GAINS(part) == 1 ? Floats(cursor_at(part, row / 8, 0, row % 8 * 4).factors).at[0] : 1.0;
 }
 
 // A quad of weights times that gain.
 vec4 amplified(const uint part, Strip strip, uint lane, const uint quad) {
-    return decoded(part, strip, lane, quad) * (BRAIN(part) == 1 ? uintBitsToFloat(strip.factors) : 1.0);
+    return decoded(part, strip, lane, quad) * (GAINS(part) == 1 ? uintBitsToFloat(strip.factors) : 1.0);
 }
