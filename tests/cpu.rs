@@ -232,6 +232,37 @@ fn matmul_takes_more_rows_and_depth_than_it_stages_at_once() {
     }
 }
 
+/// The prologue reads pixels of three colours, with a vector for each.
+#[test]
+fn matmul_of_gathered_pixels() {
+    let (rng, rows, taps, pixels, columns) = (&mut StdRng::seed_from_u64(7), 9, 49, 30, 20);
+    let builder = Builder::default();
+    let image = builder.input("image", Type::new(DType::F32, [pixels, 3]));
+    let ids = builder.input("ids", Type::new(DType::I32, [rows, taps]));
+    let w = builder.weight("w", Type::new(DType::F32, [columns, 3 * taps]));
+    builder.output("y", image.gather(ids).join_heads().matmul(w));
+    let graph = builder.finish().unwrap();
+    let weights = random_weights(rng, DType::F32, columns * 3 * taps);
+    let weights = Weights::from([("w".into(), weights)]);
+    let ids = (0..rows * taps).map(|_| rng.random_range(-2..33).into());
+    let inputs = Inputs::from([
+        ("ids".into(), ids.collect()),
+        ("image".into(), uniform(rng, 3 * pixels)),
+    ]);
+    let mut interpreter = Interpreter::new(&graph, &weights).unwrap();
+    let exact = interpreter.run(&[], &inputs).unwrap();
+    for (tier, target) in tiers() {
+        let mut context = start(&compile(&graph, &weights, &target, &[]), 2);
+        assert_eq!(context.plan().kernels.len(), 1, "the gather is fused");
+        assert_close(
+            &run(&mut context, &[], &inputs)[0],
+            &exact[0].data,
+            3e-6,
+            tier,
+        );
+    }
+}
+
 /// On one thread, each task takes some rows through all the columns. On many, they share the rows.
 #[test]
 fn many_rows_of_a_small_matmul_keep_their_bits() {

@@ -13,6 +13,8 @@ pub const PANEL: usize = 16;
 pub const TILE: usize = 4 * PANEL;
 /// The most rows that are multiplied by one matrix at once.
 pub const BATCH: usize = 512;
+/// The most of a row that a matmul's prologue computes at once.
+pub const STRETCH: usize = 1 << 18;
 /// The weights of each column in a *unit* of codes, which is one 64-byte vector per bit. A vector
 /// has a *quad* of four neighbouring codes for each column.
 pub const UNIT: usize = 32;

@@ -3,8 +3,7 @@
 use rayon::prelude::*;
 use tensorkiln_ir::panels::{self, PANEL, Packing};
 use tensorkiln_ir::{
-    Backend, Body, Bucket, CacheRole, Config, Cpu, DType, Kernel, Layout, Matrix, Nest, Refusal,
-    Tier,
+    Backend, Body, Bucket, CacheRole, Config, Cpu, Kernel, Layout, Matrix, Nest, Refusal, Tier,
 };
 
 /// The bytes that a typical host reads in a nanosecond.
@@ -106,14 +105,15 @@ impl Backend for CpuBackend {
             Body::Loops(_) | Body::Lookup(_) | Body::Recurrence(_) => 0,
         };
         // A plan names the tier that rounds only where it does.
-        let bf16 = Layout::Float(DType::BF16);
-        let tier = match &kernel.body {
-            Body::MatMul(matmul) if matmul.parts.iter().any(|part| part.layout == bf16) => {
-                self.tier
-            }
-            Body::Lookup(lookup) if lookup.layout == bf16 => self.tier,
-            _ if self.tier == Tier::Avx512Bf16 => Tier::Avx512,
-            _ => self.tier,
+        let paired = |layout, depth| Packing::new(layout, depth, self.tier).paired;
+        let rounds = match &kernel.body {
+            Body::MatMul(matmul) => matmul.parts.iter().any(|p| paired(p.layout, matmul.depth)),
+            Body::Lookup(lookup) => paired(lookup.layout, lookup.depth),
+            _ => false,
+        };
+        let tier = match self.tier {
+            Tier::Avx512Bf16 if !rounds => Tier::Avx512,
+            tier => tier,
         };
         Ok(Config {
             tier,

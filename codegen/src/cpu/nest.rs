@@ -10,7 +10,7 @@ use cranelift_codegen::ir::{
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
 use tensorkiln_ir::panels::{self, TILE};
-use tensorkiln_ir::{Body, Cpu, ExprId, Kernel, ROW, Reducer, Reduction, Store};
+use tensorkiln_ir::{Body, COLUMN, Cpu, Expr, ExprId, Kernel, ROW, Reducer, Reduction, Store};
 
 use super::math::Math;
 use super::softmax::{self, Softmax};
@@ -105,6 +105,7 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
     }
     let stored = work.stores.iter().flat_map(|s| [s.index, s.value]);
     let roots: Vec<ExprId> = stored.chain(work.staged.iter().copied()).collect();
+    let in_threes = in_threes(kernel, work);
 
     repeat(&mut values, [top, bottom], 1, &[], |values, row, _| {
         values.row = row;
@@ -132,8 +133,13 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
             _ => values.math.ins().band(right, mask),
         };
         let loops = [
-            (work.columns >= WIDTH, [left, whole], WIDTH),
-            (!work.columns.is_multiple_of(WIDTH), [whole, right], 1),
+            (in_threes, [left, right], 3),
+            (!in_threes && work.columns >= WIDTH, [left, whole], WIDTH),
+            (
+                !in_threes && !work.columns.is_multiple_of(WIDTH),
+                [whole, right],
+                1,
+            ),
         ];
         for (_, range, width) in loops.into_iter().filter(|&(needed, ..)| needed) {
             repeat(values, range, width, &[], |values, column, _| {
@@ -156,6 +162,20 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
         Vec::new()
     });
     values.math.ins().return_(&[]);
+}
+
+/// Whether a prologue gathers threes, such as the colours of pixels. A vector then holds just one of
+/// them, so that it has one address. Its last lane is written over by the next.
+fn in_threes(kernel: &Kernel, work: &Work<'_>) -> bool {
+    let exprs = &kernel.exprs;
+    let third = |expr: &Expr| match *expr {
+        Expr::Remainder(of, 3) => matches!(exprs[of], Expr::Variable { id: COLUMN, .. }),
+        _ => false,
+    };
+    matches!(kernel.body, Body::MatMul(_))
+        && work.columns <= panels::STRETCH
+        && work.columns.is_multiple_of(3)
+        && work.staged.iter().any(|&id| exprs.reads(id, third))
 }
 
 /// The loops of a nest of one column, with a row in each lane. Reductions go term by term.

@@ -38,7 +38,7 @@ pub struct Values<'a, 'f> {
     lanes: usize,
     /// The first of the current columns, a multiple of `width`.
     column: Value,
-    /// How many there are: `WIDTH`, or 1 that fills all lanes.
+    /// How many there are. A single one fills all lanes.
     width: usize,
     /// The address of the row's tile, and the current column's distance from the tile's first.
     tile: Option<[Value; 2]>,
@@ -129,14 +129,14 @@ impl<'a, 'f> Values<'a, 'f> {
     /// The step of `value`, if no multiple of `divisor` falls between its lanes.
     fn step_within(&mut self, value: ExprId, divisor: usize) -> Option<i64> {
         let step = self.step(value).filter(|&step| step > 0)?;
-        let span = step * WIDTH as i64;
+        let span = step * self.width as i64;
         (divisor as i64 % span == 0 && self.starts_at_multiple(value, span)).then_some(step)
     }
 
     /// Whether the first lane of `id` is always a multiple of `span`.
     fn starts_at_multiple(&self, id: ExprId, span: i64) -> bool {
         match self.kernel.exprs[id] {
-            Expr::Variable { id, .. } if id == self.along => WIDTH as i64 % span == 0,
+            Expr::Variable { id, .. } if id == self.along => self.width as i64 % span == 0,
             Expr::Sum { ref terms, offset } => {
                 let fits = |&(term, by): &(ExprId, i64)| {
                     by % span == 0 || (span % by == 0 && self.starts_at_multiple(term, span / by))
@@ -224,7 +224,7 @@ impl<'a, 'f> Values<'a, 'f> {
             .math
             .ins()
             .splat(if float { F32X4 } else { I32X4 }, first);
-        (1..if same { 1 } else { WIDTH }).fold(vector, |vector, index| {
+        (1..if same { 1 } else { self.width }).fold(vector, |vector, index| {
             let value = lane(self, index);
             self.math.ins().insertlane(vector, value, index as u8)
         })
@@ -345,6 +345,8 @@ impl<'a, 'f> Values<'a, 'f> {
 
     fn apply(&mut self, function: Function, integer: bool, operands: &[ExprId]) -> Value {
         use Function::*;
+        let last = &self.kernel.exprs[operands[operands.len() - 1]];
+        let number = matches!(last, Expr::Float(number) if !number.0.is_nan());
         let operands: Vec<Value> = operands.iter().map(|&id| self.vector(id)).collect();
         let (a, b, math) = (operands[0], operands[operands.len() - 1], &mut self.math);
         let mut compare = |signed, float| {
@@ -367,6 +369,8 @@ impl<'a, 'f> Values<'a, 'f> {
             Sub => math.ins().fsub(a, b),
             Mul => math.ins().fmul(a, b),
             Div => math.ins().fdiv(a, b),
+            Min if number => math.at_most(b, a),
+            Max if number => math.at_least(b, a),
             Min | Max => {
                 let chosen = match function {
                     Min => math.at_most(a, b),

@@ -172,10 +172,19 @@ unsafe fn floats(_: &Layout, piece: &Piece, shared_stream: &mut Stream) {
         // SAFETY: the piece has these weights, and the records and the tile have room for whole tiles.
         unsafe {
             let sums = piece.tile.add(row * TILE + 2 * PANEL * pass);
-            load!(0, sums, LINE);
-            load!(1, sums.add(PANEL), LINE);
-            load!(2, sums.add(next), LINE);
-            load!(3, sums.add(next + PANEL), LINE);
+            if piece.first {
+                tiles!(
+                    "tilezero tmm0",
+                    "tilezero tmm1",
+                    "tilezero tmm2",
+                    "tilezero tmm3"
+                );
+            } else {
+                load!(0, sums, LINE);
+                load!(1, sums.add(PANEL), LINE);
+                load!(2, sums.add(next), LINE);
+                load!(3, sums.add(next + PANEL), LINE);
+            }
             for unit in 0..units {
                 let inputs = piece.inputs.add(row * SPLIT + 128 * unit);
                 let weights = piece.weights.add(unit * ROWS * LINE + 128 * pass);
@@ -227,7 +236,8 @@ unsafe fn expand<const BITS: usize>(
     depth: usize,
     to: &mut Expanded,
 ) {
-    let (fields, table, offset) = (Fields::new(coding), table(coding), offset(coding));
+    let (fields, offset) = (Fields::new(coding), offset(coding));
+    let table = table(coding, offset);
     // SAFETY: the piece has these blocks.
     V::compiled(
         #[inline(always)]

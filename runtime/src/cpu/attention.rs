@@ -41,7 +41,7 @@ type Gathered = [[f32; LANES]];
 
 /// The most tokens whose rows fit a thread's scratch memory.
 fn room(kernel: &AttentionKernel) -> usize {
-    let row = SIDE + 2 * gathered_floats(kernel) + kernel.keys.size;
+    let row = SIDE + 2 * gathered_floats(kernel) + kernel.keys.size.next_multiple_of(SIDE);
     Scratch::FLOATS / (row * (kernel.heads / kernel.kv_heads.max(1))).max(1)
 }
 
@@ -198,6 +198,7 @@ struct Tile<'a> {
     /// What each row has gathered from the current segment, and from all so far.
     parts: *mut f32,
     totals: *mut f32,
+    /// [`SIDE`] elements of each row, then the next so many of each.
     queries: *mut f32,
 }
 
@@ -228,11 +229,12 @@ impl<'a> Tile<'a> {
             let queries = attention.frame.call.arguments[QUERIES].cast::<f32>();
             for (row, token, head) in tile.heads() {
                 let query = from_raw_parts(queries.add((token * kernel.heads + head) * size), size);
-                let scaled = from_raw_parts_mut(tile.queries.add(row * size), size);
-                scaled
-                    .iter_mut()
-                    .zip(query)
-                    .for_each(|(scaled, value)| *scaled = value * scale);
+                for (index, query) in query.chunks(SIDE).enumerate() {
+                    let scaled = tile.queries.add((index * rows + row) * SIDE);
+                    for (at, value) in query.iter().enumerate() {
+                        *scaled.add(at) = value * scale;
+                    }
+                }
             }
             tile
         }
@@ -375,9 +377,9 @@ impl<'a> Tile<'a> {
                     sums: self.scores.add(blind * group * SIDE),
                     left: self
                         .queries
-                        .add(blind * group * kernel.keys.size + elements.start),
+                        .add(blind * group * SIDE + elements.start * self.rows),
                     right,
-                    strides: [SIDE, kernel.keys.size, stride],
+                    strides: [SIDE, stride],
                     gap: LANES * keys.element_bytes(),
                     rows: self.rows - blind * group,
                     vectors: count.div_ceil(LANES),
@@ -408,7 +410,7 @@ impl<'a> Tile<'a> {
                         sums: self.parts.add(first * floats + 2 * LANES + elements.start),
                         left: self.scores.add(first * SIDE + seen.start),
                         right,
-                        strides: [floats, SIDE, stride],
+                        strides: [floats, stride],
                         gap: LANES * values.element_bytes(),
                         rows: alike * group,
                         vectors: elements.len().div_ceil(LANES),

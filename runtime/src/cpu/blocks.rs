@@ -12,17 +12,17 @@ use super::vector::{Vector, eight, opaque};
 const CENTRE: i32 = 8;
 
 /// How a tier reads and sums the codes of a coding.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Blocks {
     pub coding: Coding,
     pub fields: Fields,
-    /// The levels of a table, plus its [`offset`].
+    /// The levels of a table, plus the shape's offset.
     pub table: Option<[u8; 16]>,
     pub shape: Shape,
 }
 
 /// What makes one kernel differ from another.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Shape {
     /// Whether groups have their own scales.
     pub nested: bool,
@@ -53,7 +53,7 @@ impl Shape {
         };
         let offset = match () {
             _ if centred => CENTRE,
-            _ if wide && V::SHORT_SUMS => offset(coding) as i32 - 128,
+            _ if wide && V::SHORT_SUMS => 0,
             _ => offset(coding) as i32,
         };
         Shape {
@@ -91,22 +91,22 @@ pub const fn offset(coding: &Coding) -> u8 {
     }
 }
 
-/// A coding's levels plus its [`offset`], if it has a table.
-pub fn table(coding: &Coding) -> Option<[u8; 16]> {
+/// A coding's levels plus `offset`, if it has a table.
+pub fn table(coding: &Coding, offset: u8) -> Option<[u8; 16]> {
     let Levels::Table(table) = coding.levels else {
         return None;
     };
-    let offset = offset(coding);
     Some(table.map(|level| offset.wrapping_add_signed(level)))
 }
 
 impl Blocks {
     pub fn new<V: Vector>(coding: Coding) -> Self {
+        let shape = Shape::new::<V>(&coding);
         Blocks {
             coding,
             fields: Fields::new(&coding),
-            table: table(&coding),
-            shape: Shape::new::<V>(&coding),
+            table: table(&coding, shape.offset as u8),
+            shape,
         }
     }
 
@@ -273,7 +273,7 @@ impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reade
         // SAFETY: here and below, the caller's promise.
         let codes =
             unsafe { quad::<V, BITS>(opaque(self.unit.add(self.gaps[panel])), index, table) };
-        let signed = codes.xor(V::splat([0x80_u8; 4]));
+        let signed = codes.xor(V::splat([if TABLE { 0 } else { 0x80_u8 }; 4]));
         match V::SHORT_SUMS && wide {
             true => [signed, signed.sizes()],
             false => [codes; 2],
@@ -324,7 +324,6 @@ impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reade
 #[repr(C)]
 pub struct Unit<V> {
     quads: [V; 8],
-    sizes: [V; 8],
     scales: [V; 2],
     factors: [V; 2],
     minimums: V,
@@ -365,7 +364,7 @@ impl<V: Vector> Reader<V> for Expanded<V> {
     unsafe fn quad(&self, panel: usize, index: usize, _: bool) -> [V; 2] {
         // SAFETY: here and below, the caller's promise.
         let unit = unsafe { &*self.unit.add(panel * UNITS) };
-        [unit.quads[index], unit.sizes[index]]
+        [unit.quads[index]; 2]
     }
 
     #[inline(always)]
@@ -426,13 +425,7 @@ pub unsafe fn expand<V: Vector, R: Reader<V>>(
                         stream.tick();
                         eight(
                             #[inline(always)]
-                            |index| {
-                                let [codes, sizes] = reader.quad(0, index, wide);
-                                (*unit).quads[index] = codes;
-                                if wide && V::SHORT_SUMS {
-                                    (*unit).sizes[index] = sizes;
-                                }
-                            },
+                            |index| (*unit).quads[index] = reader.quad(0, index, false)[0],
                         );
                         if coding.nested() {
                             (*unit).scales[0] = reader.scale(0, 0, wide);

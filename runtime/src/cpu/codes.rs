@@ -26,18 +26,33 @@ pub unsafe fn field<T>(block: *const u8, offset: usize) -> [T; PANEL] {
 }
 
 /// Multiplies a piece, in whole tiles of its own shape.
-type Kernel = unsafe fn(&Blocks, &Piece, &mut Stream);
+pub type Kernel = unsafe fn(&Blocks, &Piece, &mut Stream);
 
 /// The rows of a tile that unpacks the codes for itself.
 const DIRECT: usize = 4;
 
 /// The kernels for one coding.
+#[derive(Debug)]
 pub struct Codes {
-    blocks: Blocks,
+    pub blocks: Blocks,
     /// For one row and for a few, straight from the packed codes, with the panels of their tiles.
-    direct: [Option<(Kernel, usize)>; 2],
-    /// Up to this many rows, those are faster than expanding the codes once.
+    direct: Option<[(Kernel, usize); 2]>,
+    /// Up to this many rows, those are faster than preparing the codes once.
     few_rows: usize,
+    many: Many,
+}
+
+/// The kernels for many rows.
+#[derive(Debug)]
+enum Many {
+    Expanded(Expanding),
+    /// It prepares the codes for itself, and takes as long for one panel as for four.
+    #[cfg(target_arch = "x86_64")]
+    Signs(Kernel),
+}
+
+#[derive(Debug)]
+struct Expanding {
     expand: Kernel,
     /// For expanded codes, by their rows, in rising order.
     kernels: [(usize, Kernel); 3],
@@ -48,45 +63,29 @@ pub struct Codes {
 impl Codes {
     pub fn new<V: Vector>(coding: Coding) -> Self {
         let blocks = Blocks::new::<V>(coding);
-        let table = blocks.table.is_some();
         macro_rules! direct {
             ($rows:tt x $panels:literal) => {
-                Some((match table {
-                    true => select::<V, Packed<4, true, $panels>, $rows, $panels>(blocks.shape),
-                    false => for_bits!(coding.bits, BITS => select::<V, Packed<BITS, false, $panels>, $rows, $panels>(blocks.shape)),
-}, $panels))
+                (match blocks.table {
+                    Some(_) => select::<V, Packed<4, true, $panels>, $rows, $panels>(blocks.shape),
+                    None => for_bits!(coding.bits, BITS => select::<V, Packed<BITS, false, $panels>, $rows, $panels>(blocks.shape)),
+                }, $panels)
             };
         }
-        macro_rules! expanded {
-            ([$($rows:literal),*] x $panels:literal) => {
-                ([$(($rows, select::<V, Expanded<V>, $rows, $panels>(blocks.shape))),*], $panels)
-            };
-        }
-        let (direct, (kernels, panels)) = match () {
-            _ if const { V::REGISTERS > 8 } => (
-                [direct!(1 x 4), direct!(DIRECT x 2)],
-                expanded!([2, 4, 6] x 2),
-            ),
-            _ if const { V::REGISTERS == 8 } => (
-                [direct!(1 x 2), direct!(DIRECT x 1)],
-                // Wide products with short sums need registers for the sizes of the codes.
-                match V::SHORT_SUMS && blocks.shape.wide {
-                    true => expanded!([2, 4, 4] x 1),
-                    false => expanded!([2, 4, 6] x 1),
-                },
-            ),
-            _ => ([None; 2], expanded!([1, 2, 2] x 1)),
+        let (direct, few_rows) = match () {
+            _ if const { V::REGISTERS > 8 } => (Some([direct!(1 x 4), direct!(DIRECT x 2)]), 20),
+            _ if const { V::REGISTERS == 8 } => (Some([direct!(1 x 2), direct!(DIRECT x 1)]), 12),
+            _ => (None, 0),
+        };
+        let many = match () {
+            #[cfg(target_arch = "x86_64")]
+            _ if V::SHORT_SUMS && blocks.shape.wide => Many::Signs(super::signs::select(&blocks)),
+            _ => Many::Expanded(Expanding::new::<V>(&blocks)),
         };
         Codes {
             blocks,
             direct,
-            few_rows: if V::REGISTERS > 8 { 20 } else { 12 },
-            expand: match table {
-                true => expand::<V, Packed<4, true, 1>>,
-                false => for_bits!(coding.bits, BITS => expand::<V, Packed<BITS, false, 1>>),
-            },
-            kernels,
-            panels,
+            few_rows,
+            many,
         }
     }
 
@@ -94,51 +93,73 @@ impl Codes {
     /// `piece` lies inside buffers of this coding, and the processor has the vector.
     #[inline]
     pub unsafe fn multiply(&self, piece: &Piece, stream: &mut Stream) {
-        let (units, (height, tallest)) = (piece.depth / UNIT, self.kernels[2]);
-        let direct =
-            self.direct[usize::from(piece.rows > 1)].filter(|_| piece.rows <= self.few_rows);
+        let (blocks, few) = (&self.blocks, piece.rows <= self.few_rows);
         // SAFETY: the caller's promise. Records and the tile have room for whole tiles, and the sums
         // past the last row or panel are ignored.
         unsafe {
-            if let Some((kernel, panels)) = direct {
-                let tiles = piece.rows.div_ceil(DIRECT) * piece.panels.div_ceil(panels);
-                stream.spread(piece.bytes, tiles * units);
-                return kernel(&self.blocks, piece, stream);
+            match (&self.many, self.direct) {
+                (Many::Expanded(many), direct) if !few || direct.is_none() => {
+                    many.multiply(blocks, piece, stream)
+                }
+                #[cfg(target_arch = "x86_64")]
+                (Many::Signs(kernel), _) if !few && piece.panels > 2 => {
+                    kernel(blocks, piece, stream)
+                }
+                (_, direct) => {
+                    let direct = direct.expect("all but the portable tier have them");
+                    let (kernel, panels) = direct[usize::from(piece.rows > 1)];
+                    // A last row is cheaper by itself than in a tile of its own.
+                    let rows = piece.rows - usize::from(piece.rows > 1 && piece.rows % DIRECT == 1);
+                    let tiles = rows.div_ceil(DIRECT) * piece.panels.div_ceil(panels);
+                    stream.spread(piece.bytes, tiles * piece.depth / UNIT);
+                    kernel(blocks, &piece.band(0..rows, RECORD), stream);
+                    if rows < piece.rows {
+                        stream.spread(0, 1);
+                        direct[0].0(blocks, &piece.band(rows..piece.rows, RECORD), stream);
+                    }
+                }
             }
-            let tiles = piece.rows.div_ceil(height) * piece.panels.div_ceil(self.panels);
-            stream.spread(piece.bytes, (piece.panels + tiles) * units);
-            (self.expand)(&self.blocks, piece, stream);
-            let rest = piece.rows % height;
-            let whole = piece.rows - rest;
-            if whole > 0 {
-                tallest(
-                    &self.blocks,
-                    &Piece {
-                        rows: whole,
-                        ..*piece
-                    },
-                    stream,
-                );
-            }
-            if let Some((_, last)) = self
-                .kernels
-                .iter()
-                .find(|kernel| (1..=kernel.0).contains(&rest))
-            {
-                let (inputs, tile) = (
-                    piece.inputs.add(whole * RECORD),
-                    piece.tile.add(whole * TILE),
-                );
-                last(
-                    &self.blocks,
-                    &Piece {
-                        inputs,
-                        rows: rest,
-                        tile,
-                        ..*piece
-                    },
-                    stream,
-                );
+        }
+    }
+}
+
+impl Expanding {
+    fn new<V: Vector>(blocks: &Blocks) -> Self {
+        macro_rules! kernels {
+            ([$($rows:literal),*] x $panels:literal) => {
+                ([$(($rows, select::<V, Expanded<V>, $rows, $panels>(blocks.shape))),*], $panels)
+            };
+        }
+        let (kernels, panels) = match () {
+            _ if const { V::REGISTERS > 8 } => kernels!([2, 4, 6] x 2),
+            _ if const { V::REGISTERS == 8 } => kernels!([2, 4, 6] x 1),
+            _ => kernels!([1, 2, 2] x 1),
+        };
+        let expand = match blocks.table {
+            Some(_) => expand::<V, Packed<4, true, 1>>,
+            None => for_bits!(blocks.coding.bits, BITS => expand::<V, Packed<BITS, false, 1>>),
+        };
+        Expanding {
+            expand,
+            kernels,
+            panels,
+        }
+    }
+
+    #[inline]
+    unsafe fn multiply(&self, blocks: &Blocks, piece: &Piece, stream: &mut Stream) {
+        let (height, tallest) = self.kernels[2];
+        let tiles = piece.rows.div_ceil(height) * piece.panels.div_ceil(self.panels);
+        stream.spread(piece.bytes, (piece.panels + tiles) * piece.depth / UNIT);
+        let rest = piece.rows % height;
+        let whole = piece.rows - rest;
+        let fits = |kernel: &&(usize, Kernel)| (1..=kernel.0).contains(&rest);
+        // SAFETY: that of `Codes::multiply`.
+        unsafe {
+            (self.expand)(blocks, piece, stream);
+            tallest(blocks, &piece.band(0..whole, RECORD), stream);
+            if let Some((_, last)) = self.kernels.iter().find(fits) {
+                last(blocks, &piece.band(whole..piece.rows, RECORD), stream);
             }
         }
     }
@@ -160,7 +181,7 @@ const fn occurs<V: Vector, R: Reader<V>>(
         );
         let read = match R::ONLY {
             Some((bits, table)) => bits == coding.bits && table == indexes,
-            None => true,
+            None => !(V::SHORT_SUMS && shape.wide),
         };
         let alike = shape.wide == wide && shape.halves == (runs == 2) && shape.nested == nested;
         if read && alike && shape.seeded == seeded {

@@ -27,10 +27,11 @@ const PAIRS: Element = 3;
 #[derive(Clone, Copy)]
 pub struct Product {
     pub sums: *mut f32,
+    /// Its rows are [`SIDE`] apart.
     pub left: *const f32,
     pub right: *const u8,
-    /// The elements from one row of each to the next.
-    pub strides: [usize; 3],
+    /// The elements from one row to the next, of the sums and of the right side.
+    pub strides: [usize; 2],
     /// The bytes from one vector of the right side to the next.
     pub gap: usize,
     pub rows: usize,
@@ -47,12 +48,12 @@ pub unsafe fn multiply<V: Vector>(packing: &Packing, piece: &Piece, stream: &mut
         sums: piece.tile,
         left: piece.inputs.cast(),
         right: piece.weights,
-        strides: [TILE, SIDE, LANES],
+        strides: [TILE, LANES],
         gap: piece.stride,
         rows: piece.rows,
         vectors: piece.panels,
         depth: piece.depth.div_ceil(1 + usize::from(packing.paired)),
-        fresh: false,
+        fresh: piece.first,
     };
     let add = match packing.layout {
         _ if const { V::REGISTERS > 8 } && packing.paired => Product::add::<V, PAIRS>,
@@ -114,13 +115,13 @@ impl Product {
                             let from = self.right.add(vector * self.gap);
                             let to = buffer.cast::<[f32; LANES]>().add(vector * SIDE);
                             for at in 0..self.depth {
-                                load::<V, ELEMENT>(from.add(2 * at * self.strides[2]))
+                                load::<V, ELEMENT>(from.add(2 * at * self.strides[1]))
                                     .store(to.add(at));
                             }
                         }
                     },
                 );
-                (self.right, self.strides[2], self.gap) = (buffer, LANES, 4 * LANES * SIDE);
+                (self.right, self.strides[1], self.gap) = (buffer, LANES, 4 * LANES * SIDE);
                 return self.add::<V, F32>(buffer, stream, bytes);
             }
             let all = self.rows;
@@ -156,7 +157,7 @@ impl Product {
                 tiles(&Product { rows, ..self }, stream);
                 self.rows -= rows;
                 self.sums = self.sums.wrapping_add(rows * self.strides[0]);
-                self.left = self.left.wrapping_add(rows * self.strides[1]);
+                self.left = self.left.wrapping_add(rows * SIDE);
             }
         }
     }
@@ -188,7 +189,7 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
                         }
                     }
                     let (mut left, mut right) = (
-                        product.left.add(top * strides[1]),
+                        product.left.add(top * SIDE),
                         product.right.add(first / LANES * product.gap),
                     );
                     macro_rules! step {
@@ -197,13 +198,13 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
                             for (vector, column) in columns.iter_mut().enumerate() {
                                 *column = load::<V, ELEMENT>(right.add(vector * product.gap));
                             }
-                            right = opaque(right.wrapping_add(strides[2] * size));
+                            right = opaque(right.wrapping_add(strides[1] * size));
                             for (row, sums) in sums.iter_mut().enumerate() {
-                                let value = V::splat(left.add(row * strides[1] + $at).read());
+                                let value = V::splat(left.add(row * SIDE + $at).read());
                                 for (sum, column) in sums.iter_mut().zip(columns) {
                                     *sum = match ELEMENT {
                                         PAIRS => sum.add_bf16_pairs(column, value),
-                                        _ => column.mul_add(value, *sum),
+                                        _ => column.mul_add(value, *sum).pinned(),
                                     };
                                 }
                             }
@@ -213,13 +214,13 @@ unsafe fn tiles<V: Vector, const ELEMENT: Element, const ROWS: usize, const VECT
                     let unrolled = if ROWS < 4 { 0 } else { depth / TICK };
                     for turn in 0..unrolled {
                         stream.tick();
-                        // The processor does not foresee the rows of the next tile.
-                        for row in (ROWS..2 * ROWS).filter(|_| first == 0) {
-                            let sums = tile.wrapping_add(row * strides[0] + turn * TICK);
-                            fetch::<true>(&[
-                                left.wrapping_add(row * strides[1]).addr(),
-                                sums.addr(),
-                            ]);
+                        // The processor does not foresee the next rows. Each turn fetches one.
+                        if first == 0 && turn < ROWS {
+                            let left = product.left.wrapping_add((top + ROWS + turn) * SIDE);
+                            let sums = tile.wrapping_add((ROWS + turn) * strides[0]);
+                            for row in [left.addr(), sums.addr()] {
+                                fetch::<true>(&[row, row + 64, row + 128, row + 192]);
+                            }
                         }
                         eight(
                             #[inline(always)]

@@ -4,10 +4,9 @@
 use std::ops::Range;
 use std::slice;
 
-use tensorkiln_ir::panels::{self, BATCH, PANEL, Packing, TILE};
+use tensorkiln_ir::panels::{self, BATCH, PANEL, Packing, STRETCH, TILE};
 use tensorkiln_ir::{Layout, MatMul, Part};
 
-use super::blocks::Blocks;
 use super::codes::Codes;
 use super::stream::Stream;
 use super::threads::{Scratch, Team};
@@ -26,8 +25,6 @@ const BAND: usize = 4;
 const SMALL: usize = 2 << 20;
 /// A whole number of tiles, for the kernels of every tier.
 const OWN_ROWS: usize = 96;
-/// The most of a row that the prologue computes at once.
-const STRETCH: usize = 1 << 18;
 
 /// One chunk of the depth, for some rows and up to four panels. Its product is added to `tile`.
 #[derive(Clone, Copy)]
@@ -45,8 +42,33 @@ pub struct Piece {
     pub rows: usize,
     /// The first row's sums, `TILE` from the next row's. Kernels may write 31 rows past the last.
     pub tile: *mut f32,
+    /// Whether this is the first chunk. Products of floats then set the tile, and do not read it.
+    pub first: bool,
     /// [`Scratch::buffer`].
     pub buffer: *mut u8,
+}
+
+impl Piece {
+    /// Some of its rows, whose records are so many bytes apart.
+    #[inline]
+    pub fn band(&self, rows: Range<usize>, record: usize) -> Piece {
+        Piece {
+            inputs: self.inputs.wrapping_add(rows.start * record),
+            rows: rows.len(),
+            tile: self.tile.wrapping_add(rows.start * TILE),
+            ..*self
+        }
+    }
+}
+
+/// One form in which a matmul's input is staged.
+#[derive(Debug)]
+pub struct Stage {
+    pub packing: Packing,
+    /// Where it starts in the workspace.
+    pub offset: usize,
+    /// The kernels, if the weights are quantized.
+    pub codes: Option<Codes>,
 }
 
 /// # Safety
@@ -66,7 +88,7 @@ pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team
 /// given all the columns. Its input then stays in its own cache, and the threads meet only once.
 fn own_rows(matmul: &MatMul, frame: &Frame<'_>, rows: usize, threads: usize) -> Option<usize> {
     let bytes = |part: &Part| {
-        let (packing, _) = stage(frame, part);
+        let packing = stage(frame, part).packing;
         panel_count(part).div_ceil(packing.strip()) * packing.bytes(matmul.depth)
     };
     let suits = rows >= 2 * threads * OWN_ROWS
@@ -168,10 +190,9 @@ unsafe fn by_columns<V: Vector>(
     }
 }
 
-/// A part's packing, and the offset of its staged input.
-fn stage<'f>(frame: &Frame<'f>, part: &Part) -> &'f (Packing, usize) {
+fn stage<'f>(frame: &Frame<'f>, part: &Part) -> &'f Stage {
     let mut stages = frame.kernel.stages.iter();
-    let stage = stages.find(|(packing, _)| packing.layout == part.layout);
+    let stage = stages.find(|stage| stage.packing.layout == part.layout);
     stage.expect("each part has a stage")
 }
 
@@ -238,9 +259,9 @@ impl Batch<'_> {
             })
     }
 
-    fn record(&self, (packing, offset): &(Packing, usize), chunk: usize, row: usize) -> *mut u8 {
-        let record = (chunk * self.rows.len() + row) * packing.chunk().1;
-        self.records.wrapping_add(offset + record)
+    fn record(&self, stage: &Stage, chunk: usize, row: usize) -> *mut u8 {
+        let record = (chunk * self.rows.len() + row) * stage.packing.chunk().1;
+        self.records.wrapping_add(stage.offset + record)
     }
 
     /// Runs the prologue for one row, and writes its records for each packing.
@@ -251,15 +272,11 @@ impl Batch<'_> {
             unsafe {
                 self.frame
                     .invoke(0, scratch.floats, absolute..absolute + 1, columns.clone());
-                for stage @ (packing, _) in &self.frame.kernel.stages {
+                for stage @ Stage { packing, .. } in &self.frame.kernel.stages {
                     let depth = packing.chunk().0;
                     let padded = columns.len().next_multiple_of(depth);
                     let values = slice::from_raw_parts_mut(scratch.floats, padded);
                     values[columns.len()..].fill(0.0);
-                    let blocks = match packing.layout {
-                        Layout::Codes(coding) => Some(Blocks::new::<V>(coding)),
-                        Layout::Float(_) => None,
-                    };
                     for (chunk, values) in (columns.start / depth..).zip(values.chunks(depth)) {
                         let record = self.record(stage, chunk, row);
                         // Far from this one's other records, the next row's would each stall a store.
@@ -269,8 +286,8 @@ impl Batch<'_> {
                             stream.spread(bytes, 1);
                             stream.tick();
                         }
-                        match &blocks {
-                            Some(blocks) => records::quantize::<V>(blocks, values, record),
+                        match &stage.codes {
+                            Some(codes) => records::quantize::<V>(&codes.blocks, values, record),
                             #[cfg(target_arch = "x86_64")]
                             _ if packing.tiled => super::amx::split(values, record),
                             _ if const { V::REGISTERS > 8 } && packing.paired => {
@@ -292,7 +309,7 @@ impl Batch<'_> {
         panels: Range<usize>,
         scratch: Scratch,
     ) {
-        let packing = stage(self.frame, &self.matmul.parts[index]).0;
+        let Stage { packing, codes, .. } = stage(self.frame, &self.matmul.parts[index]);
         // SAFETY: the caller's promise, and `walk` cuts pieces that lie inside their buffers.
         unsafe {
             let walk = |kernel: &dyn Fn(&Piece, &mut Stream)| {
@@ -300,18 +317,13 @@ impl Batch<'_> {
             };
             #[cfg(target_arch = "x86_64")]
             if self.frame.kernel.tier == tensorkiln_ir::Tier::Amx
-                && let Some(tiles) = super::amx::Tiles::new(&packing, rows.len())
+                && let Some(tiles) = super::amx::Tiles::new(packing, rows.len())
             {
                 return walk(&|piece, stream| tiles.multiply(piece, stream));
             }
-            match packing.layout {
-                Layout::Float(_) => {
-                    walk(&|p, stream| floats::multiply::<V::Floats>(&packing, p, stream))
-                }
-                Layout::Codes(coding) => {
-                    let codes = Codes::new::<V>(coding);
-                    walk(&|piece, stream| codes.multiply(piece, stream));
-                }
+            match codes {
+                None => walk(&|p, stream| floats::multiply::<V::Floats>(packing, p, stream)),
+                Some(codes) => walk(&|piece, stream| codes.multiply(piece, stream)),
             }
         }
     }
@@ -326,7 +338,7 @@ impl Batch<'_> {
         kernel: &dyn Fn(&Piece, &mut Stream),
     ) {
         let part = &self.matmul.parts[index];
-        let stage @ (packing, _) = stage(self.frame, part);
+        let stage @ Stage { packing, .. } = stage(self.frame, part);
         let (strip, depth, (chunk, record)) = (packing.strip(), packing.depth, packing.chunk());
         let (stride, chunk_bytes) = (packing.bytes(depth), packing.bytes(chunk));
         let (matrix, skipped) = (
@@ -348,12 +360,11 @@ impl Batch<'_> {
                 let (group, within) = ((panel - span.start) / GROUP, (panel - span.start) % GROUP);
                 scratch.floats.wrapping_add(group * floats + within * PANEL)
             };
-            // SAFETY: the scratch memory holds a span's tiles for a whole batch.
-            unsafe {
-                scratch
-                    .floats
-                    .write_bytes(0, span.len().div_ceil(GROUP) * floats)
-            };
+            if stage.codes.is_some() || depth == 0 {
+                let count = span.len().div_ceil(GROUP) * floats;
+                // SAFETY: the scratch memory holds a span's tiles for a whole batch.
+                unsafe { scratch.floats.write_bytes(0, count) };
+            }
             for (at, steps) in pieces(0..depth, chunk).enumerate() {
                 let bytes = chunk_bytes.min(stride - at * chunk_bytes);
                 for group in pieces(span.clone(), GROUP) {
@@ -367,6 +378,7 @@ impl Batch<'_> {
                         inputs: inputs.wrapping_add(at * self.rows.len() * record),
                         rows: rows.len(),
                         tile: tile(group.start),
+                        first: at == 0,
                         buffer: scratch.buffer,
                     };
                     let next = match steps.end < depth {

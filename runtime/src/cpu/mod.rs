@@ -11,6 +11,7 @@
 //! | `matmul` | stages the input, and cuts a product into pieces |
 //! | `records`, `blocks` | the two sides of a quantized product: 8-bit inputs, and the weights |
 //! | `codes`, `floats`, `amx` | one piece: of quantized weights, of floats, of either in tiles |
+//! | `signs` | one piece of large levels on AVX2, whose product of bytes would saturate |
 //! | `softmax` | the exponentials of a softmax, between its generated functions |
 //! | `attention` | attention over a paged cache |
 //! | `recurrence` | the scans of recurrent models |
@@ -26,6 +27,8 @@ mod floats;
 mod matmul;
 mod records;
 mod recurrence;
+#[cfg(target_arch = "x86_64")]
+mod signs;
 mod softmax;
 mod stream;
 mod threads;
@@ -37,12 +40,16 @@ use std::{mem, slice};
 
 use memmap2::{Mmap, MmapMut};
 use tensorkiln_ir::panels::{self, PANEL, Packing};
-use tensorkiln_ir::{Body, Code, Device, Kernel, Lookup, Nest, Program, Selected, Tier};
+use tensorkiln_ir::{
+    Body, Code, Coding, Device, Kernel, Layout, Lookup, Nest, Program, Selected, Tier,
+};
 
 pub use features::host;
 pub use threads::Threads;
 
 use crate::Error;
+use codes::Codes;
+use matmul::Stage;
 use threads::Team;
 use vector::Vector;
 
@@ -79,9 +86,10 @@ unsafe impl Sync for Call {}
 struct Loaded {
     body: Body,
     tier: Tier,
+    run: Run,
     entries: Vec<Entry>,
-    /// Where in the workspace a matmul stages its input for each packing.
-    stages: Vec<(Packing, usize)>,
+    /// How a matmul stages its input for each packing.
+    stages: Vec<Stage>,
     has_workspace: bool,
     /// The size of a matmul's staged input.
     staged_bytes: usize,
@@ -193,11 +201,21 @@ impl Kernels {
             }
             // SAFETY: a program is trusted: a function of this type starts at each entry.
             let entry = |at| unsafe { mem::transmute::<*const u8, Entry>(code.as_ptr().add(at)) };
+            let (run, codes) = instances(config.tier);
+            let stage = |(packing, offset): (Packing, usize)| Stage {
+                packing,
+                offset,
+                codes: match packing.layout {
+                    Layout::Codes(coding) => Some(codes(coding)),
+                    Layout::Float(_) => None,
+                },
+            };
             Ok(Loaded {
                 body: kernel.body.clone(),
                 tier: config.tier,
+                run,
                 entries: offsets.into_iter().map(entry).collect(),
-                stages,
+                stages: stages.into_iter().map(stage).collect(),
                 staged_bytes,
                 has_workspace: config.workspace_bytes > 0,
                 plain: softmax::plain_arguments(kernel),
@@ -228,30 +246,35 @@ impl Kernels {
         for (index, call) in calls.iter().enumerate() {
             let started = times.is_some().then(Instant::now);
             let kernel = self.kernels[call.kernel].as_ref().expect("a CPU kernel");
-            let run = match kernel.tier {
-                #[cfg(target_arch = "x86_64")]
-                Tier::Avx2 => run::<vector::Avx2<false>>,
-                #[cfg(target_arch = "x86_64")]
-                Tier::AvxVnni => run::<vector::Avx2<true>>,
-                #[cfg(target_arch = "x86_64")]
-                Tier::Avx512 | Tier::Avx512Bf16 | Tier::Amx => run::<vector::Avx512>,
-                _ => run::<vector::Portable>,
+            let frame = Frame {
+                kernel,
+                call,
+                lengths,
             };
             // SAFETY: the caller's promise, and `load` has seen the tier's features.
-            unsafe {
-                run(
-                    &Frame {
-                        kernel,
-                        call,
-                        lengths,
-                    },
-                    team,
-                )
-            };
+            unsafe { (kernel.run)(&frame, team) };
             if let (Some(times), Some(started)) = (&mut times, started) {
                 times[index] = started.elapsed();
             }
         }
+    }
+}
+
+type Run = unsafe fn(&Frame<'_>, &mut Team<'_>);
+
+/// What runs a kernel of `tier`, and what picks its microkernels for a coding.
+fn instances(tier: Tier) -> (Run, fn(Coding) -> Codes) {
+    fn of<V: Vector>() -> (Run, fn(Coding) -> Codes) {
+        (run::<V>, Codes::new::<V>)
+    }
+    match tier {
+        #[cfg(target_arch = "x86_64")]
+        Tier::Avx2 => of::<vector::Avx2<false>>(),
+        #[cfg(target_arch = "x86_64")]
+        Tier::AvxVnni => of::<vector::Avx2<true>>(),
+        #[cfg(target_arch = "x86_64")]
+        Tier::Avx512 | Tier::Avx512Bf16 | Tier::Amx => of::<vector::Avx512>(),
+        _ => of::<vector::Portable>(),
     }
 }
 

@@ -11,7 +11,8 @@ pub struct Record {
     pub scales: [f32; 8],
     /// The sum of each group, in pairs.
     sums: [[i16; 2]; 8],
-    /// What the dot product of each run starts from, so that it takes no notice of the offset.
+    /// What the dot product of each run starts from, so that it takes no notice of the offset,
+    /// or of the [`excess`].
     pub seeds: [i32; 16],
 }
 
@@ -105,7 +106,8 @@ pub unsafe fn quantize<V: Vector>(blocks: &Blocks, values: &[f32], record: *mut 
                     let low = i32::from(both as i16);
                     let high = both.wrapping_sub(low) >> 16;
                     totals[half] = (low + high) as i16;
-                    record.seeds[2 * unit + half] = match V::SHORT_SUMS && !wide {
+                    record.seeds[2 * unit + half] = match V::SHORT_SUMS {
+                        true if wide && half == 0 => -excess(&quads[2 * unit..][..2]),
                         true => (-offset * low) & 0xffff | (-offset * high) << 16,
                         false => -offset * (low + high),
                     };
@@ -117,4 +119,16 @@ pub unsafe fn quantize<V: Vector>(blocks: &Blocks, values: &[f32], record: *mut 
             }
         },
     );
+}
+
+/// The sum of the second inputs of those pairs whose signs differ. Full bytes cannot all be negated,
+/// so the copies in `signs` have `-1 - level`, which adds this to a dot product.
+#[inline(always)]
+fn excess(quads: &[[i8; LANES]]) -> i32 {
+    let pairs = bytemuck::cast_slice::<_, [i8; 2]>(quads).iter();
+    let excess = |&pair: &[i8; 2]| {
+        let pair = bytemuck::cast::<_, i16>(pair);
+        (pair >> 8) & ((pair ^ (pair << 8)) >> 15)
+    };
+    pairs.map(excess).sum::<i16>().into()
 }

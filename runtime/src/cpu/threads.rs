@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_millis(1);
 /// A thread's own memory. It is mapped lazily, so only what kernels touch is ever resident.
 #[derive(Clone, Copy)]
 pub struct Scratch {
-    /// 64 KiB, for weights in the form that a microkernel reads.
+    /// 256 KiB, for weights in the form that a microkernel reads, and for its unfinished sums.
     pub buffer: *mut u8,
     /// [`Scratch::FLOATS`] more.
     pub floats: *mut f32,
@@ -34,7 +34,7 @@ pub struct Scratch {
 
 impl Scratch {
     pub const FLOATS: usize = 4 << 20;
-    const BUFFER: usize = 64 << 10;
+    const BUFFER: usize = 256 << 10;
 
     fn map() -> Result<MmapMut, Error> {
         MmapMut::map_anon(Self::BUFFER + 4 * Self::FLOATS)

@@ -9,7 +9,7 @@ use super::{LANES, Vector, Work};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Avx2<const VNNI: bool>([__m256i; 2]);
+pub struct Avx2<const VNNI: bool>(pub [__m256i; 2]);
 
 /// Applies a function to the first halves of its operands, and to the second.
 macro_rules! both {
@@ -65,15 +65,28 @@ fn add_pairs_fused(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
     sum
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn dot_signs(sum: __m256i, sizes: __m256i, signed: __m256i, signs: __m256i) -> __m256i {
+    let pairs = _mm256_maddubs_epi16(sizes, signed);
+    pinned(_mm256_add_epi32(sum, _mm256_madd_epi16(pairs, signs)))
+}
+
 /// With the signs moved to the inputs, no pair of products can saturate.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn dot_signed(sum: __m256i, levels: __m256i, sizes: __m256i, inputs: __m256i) -> __m256i {
-    let pairs = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8(inputs, levels));
-    pinned(_mm256_add_epi32(
-        sum,
-        _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)),
-    ))
+    let ones = _mm256_set1_epi16(1);
+    dot_signs(sum, sizes, _mm256_sign_epi8(inputs, levels), ones)
+}
+
+impl Avx2<false> {
+    /// Adds the products of four `sizes` and four `signed` bytes, with an `i16` sign for each pair.
+    #[inline(always)]
+    pub fn dot_signs(self, sizes: Self, signed: Self, signs: Self) -> Self {
+        // SAFETY: the trait's rule about instructions.
+        Avx2(unsafe { both!(dot_signs(self.0, sizes.0, signed.0, signs.0)) })
+    }
 }
 
 /// Each half of `bytes`, at the front of a register.
@@ -142,6 +155,7 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
         largest(self) -> f32 = f32::from_bits(fold!(self, _mm_max_ps) as u32);
         largest_int(self) -> i32 = fold!(self, _mm_max_epi32);
         sum_int(self) -> i32 = fold!(self, _mm_add_epi32);
+        pinned(self) -> Self = both!(pinned(self.0));
         sizes(self) -> Self = both!(_mm256_abs_epi8(self.0));
         look_up(self, table: [u8; 16]) -> Self = both!(_mm256_shuffle_epi8([[table; 2]; 2], self.0));
         dot(self, codes: Self, inputs: Self) -> Self = if VNNI {

@@ -121,6 +121,7 @@ unsafe impl Vector for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(cast(table)), self.0);
         dot(self, codes: Self, inputs: Self) -> Self = pinned(_mm512_dpbusd_epi32(self.0, codes.0, inputs.0));
         add_bf16_pairs(self, a: Self, b: Self) -> Self = add_bf16_pairs(self.0, a.0, b.0);
+        pinned(self) -> Self = pinned(self.0);
         to_bf16(self) -> [u16; LANES] = to_bf16(self.0);
         add_pairs(self, a: Self, b: Self) -> Self = add_pairs(self.0, a.0, b.0);
     }

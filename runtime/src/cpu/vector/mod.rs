@@ -177,6 +177,12 @@ pub unsafe trait Vector: Copy + 'static {
         self.mul(factor).add(term)
     }
 
+    /// The same value, computed in the order of the source, where the optimiser's would spill.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
+
     /// Adds the products of two `i16`.
     #[inline(always)]
     fn add_pairs(self, a: Self, b: Self) -> Self {
@@ -308,6 +314,15 @@ pub fn opaque<T>(address: *const T) -> *const T {
 pub fn eight(mut step: impl FnMut(usize)) {
     macro_rules! steps { ($($index:literal)*) => { $(step($index);)* }; }
     steps!(0 1 2 3 4 5 6 7);
+}
+
+/// The same with 0 to 3.
+#[inline(always)]
+pub fn four(mut step: impl FnMut(usize)) {
+    step(0);
+    step(1);
+    step(2);
+    step(3);
 }
 
 /// Plain arrays, which the compiler vectorises as it can.
