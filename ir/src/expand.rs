@@ -13,26 +13,35 @@ use crate::{
 pub fn expand(graph: &Graph, keep: impl Fn(&Graph, &Node) -> bool) -> Result<Graph, GraphError> {
     let mut graph = graph.clone();
     loop {
-        let builder = Builder::with_symbols(graph.symbols.clone());
-        let mut tensors: Vec<Tensor<'_>> = Vec::with_capacity(graph.nodes.len());
         let mut changed = false;
-        for node in &graph.nodes {
-            let operands: Vec<Tensor<'_>> = node.operands.iter().map(|v| tensors[v.0]).collect();
-            let expanded = (!keep(&graph, node))
-                .then(|| definition(&node.op, &operands))
-                .flatten();
-            changed |= expanded.is_some();
-            let copy = || builder.apply(node.op.clone(), &operands, Some(node.ty.clone()));
-            tensors.push(expanded.unwrap_or_else(copy));
-        }
+        let expanded = rewrite(&graph, |node, operands| {
+            let tensor = (!keep(&graph, node)).then(|| definition(&node.op, operands))??;
+            changed = true;
+            Some(tensor)
+        })?;
         if !changed {
             return Ok(graph);
         }
-        for (name, value) in &graph.outputs {
-            builder.output(name, tensors[value.0]);
-        }
-        graph = builder.finish()?;
+        graph = expanded;
     }
+}
+
+/// A copy of `graph`, with what `replace` makes of a node and its new operands in place of that node.
+pub fn rewrite(
+    graph: &Graph,
+    mut replace: impl for<'g> FnMut(&Node, &[Tensor<'g>]) -> Option<Tensor<'g>>,
+) -> Result<Graph, GraphError> {
+    let builder = Builder::with_symbols(graph.symbols.clone());
+    let mut tensors: Vec<Tensor<'_>> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let operands: Vec<Tensor<'_>> = node.operands.iter().map(|v| tensors[v.0]).collect();
+        let copy = || builder.apply(node.op.clone(), &operands, Some(node.ty.clone()));
+        tensors.push(replace(node, &operands).unwrap_or_else(copy));
+    }
+    for (name, value) in &graph.outputs {
+        builder.output(name, tensors[value.0]);
+    }
+    builder.finish()
 }
 
 fn definition<'g>(op: &Op, operands: &[Tensor<'g>]) -> Option<Tensor<'g>> {

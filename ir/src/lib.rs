@@ -44,7 +44,7 @@ pub use backend::{Backend, CacheRole, Config, Refusal, Tier, Tile};
 pub use builder::{Builder, Tensor};
 pub use cache::{AttentionOperands, CacheType, CacheTypes};
 pub use derived::{Activation, Derived};
-pub use expand::expand;
+pub use expand::{expand, rewrite};
 pub use expr::{COLUMN, Expr, ExprId, Exprs, ROW};
 pub use format::{Block, Coding, Format, Levels};
 pub use graph::{Graph, GraphError, Node, Value, WeightError, Weights};

@@ -249,8 +249,12 @@ impl<'f> Fusion<'f> {
                 chosen,
             }
         });
+        let second = graph[first].operands[1];
         let weights = writer.slot(
-            Operand::Constant(Recipe::Packed(matrix)),
+            match graph[second].op {
+                Op::Weight { .. } => Operand::Constant(Recipe::Packed(matrix)),
+                _ => operand(graph, second).0,
+            },
             Argument {
                 dtype,
                 written: false,
@@ -424,12 +428,13 @@ fn matrix(writer: &Writer<'_>, columns: &[Dim]) -> Result<Matrix, Obstacle> {
         if position >= MAX_LANES || !alike || !whole || taken > rows {
             return Err(Obstacle::Unfit(matmul));
         }
-        Ok(rows_of(
-            graph,
-            weight(matmul),
-            start as usize,
-            digits.into_iter().rev().chain([(experts(ty), rows)]),
-        ))
+        let digits = digits.into_iter().rev().chain([(experts(ty), rows)]);
+        let found = rows_of(graph, weight(matmul), start as usize, digits);
+        // Panels that a kernel has written are read as they are.
+        let packed = |matmul| matches!(graph[weight(matmul)].op, Op::Weight { .. });
+        let as_written = position == 0 && found.digits == [(found.count, 1)];
+        let fits = as_written || (packed(matmul) && packed(writer.lanes[0].0));
+        fits.then_some(found).ok_or(Obstacle::Unfit(matmul))
     };
     let lanes = writer
         .lanes

@@ -3,6 +3,7 @@
 //! | file | job |
 //! |---|---|
 //! | `simplify` | composite ops become primitives; repeated and dead nodes go |
+//! | `panel` | packs the second operand of a batched matmul as if it were weights |
 //! | `roots` | chooses the values that are stored; all others are computed where they are read |
 //! | `fuse`, `element` | a kernel for each root, with the expression of one element |
 //! | `split` | cuts matrices and KV caches that are too large for one buffer |
@@ -19,6 +20,7 @@ mod arena;
 mod element;
 mod fuse;
 mod merge;
+mod panel;
 mod place;
 mod roots;
 mod schedule;
@@ -89,7 +91,7 @@ pub fn lower(
     let split = split::attention(graph, limit)?;
     let graph = &Graph {
         rounds: graph.rounds,
-        ..simplify::simplify(split.as_ref().unwrap_or(graph))?
+        ..simplify::simplify(split.as_ref().unwrap_or(graph), target.gpus.is_empty())?
     };
     let tasks_with = |home: &dyn Fn(Value) -> Device| {
         let strides = fuse::cache_strides(graph, |state, role| {
@@ -164,7 +166,7 @@ pub fn exposed(graph: &Graph) -> Result<Graph, LowerError> {
     graph.verify()?;
     let mut graph = Graph {
         rounds: graph.rounds,
-        ..simplify::simplify(graph)?
+        ..simplify::simplify(graph, false)?
     };
     let strides = fuse::cache_strides(&graph, |_, _| [0, 1, 2, 3]);
     let tasks = fuse::fuse(&graph, roots::choose(&graph, true), &strides);

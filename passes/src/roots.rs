@@ -99,7 +99,12 @@ fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
     };
     let mut needed: Vec<Value> = graph.outputs.iter().map(|&(_, value)| value).collect();
     for (value, node) in graph.iter() {
-        needed.extend(node.operands.get(2).filter(|_| node.op == Op::MatMul));
+        needed.extend(
+            node.operands
+                .iter()
+                .skip(1)
+                .filter(|_| node.op == Op::MatMul),
+        );
         match (&node.op, &node.operands[..]) {
             (Op::Attention(_) | Op::Recurrence { .. }, operands) => {
                 needed.extend(operands.iter().chain([&value]));

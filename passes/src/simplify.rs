@@ -6,31 +6,45 @@ use tensorkiln_ir::{
     DType, Experts, Function, Graph, GraphError, Node, Number, Op, Type, Value, expand,
 };
 
+use crate::panel;
 use crate::roots::is_lookup;
 use crate::shape::{cache_types, caches, given, storage, viewed};
 
-pub(crate) fn simplify(graph: &Graph) -> Result<Graph, GraphError> {
+/// With `panels`, large products of computed tensors stay matmuls too: see [`panel`].
+pub(crate) fn simplify(graph: &Graph, panels: bool) -> Result<Graph, GraphError> {
     let mut roles: HashMap<&str, HashSet<_>> = HashMap::new();
     for (cache, role) in graph.nodes.iter().flat_map(|node| caches(graph, node)) {
         if let Some(name) = state_name(graph, cache) {
             roles.entry(name).or_default().insert(role);
         }
     }
-    let defined = expand(graph, |_, node| !matches!(node.op, Op::Derived(_)))?;
-    let expanded = expand(&flatten_weights(defined), |graph, node| match node.op {
-        Op::MatMul if node.operands.len() == 3 => {
-            let Node { op, ty, .. } = &graph[node.operands[1]];
-            matches!(op, Op::Weight { .. }) && ty.shape[1].bound.is_multiple_of(Experts::UNIT)
+    let define = |graph: &Graph| expand(graph, |_, node| !matches!(node.op, Op::Derived(_)));
+    let mut expanded = expand(&flatten_weights(define(graph)?), |graph, node| {
+        match node.op {
+            Op::MatMul if node.operands.len() == 3 => {
+                let Node { op, ty, .. } = &graph[node.operands[1]];
+                matches!(op, Op::Weight { .. }) && ty.shape[1].bound.is_multiple_of(Experts::UNIT)
+            }
+            Op::MatMul => {
+                is_matrix(&graph[node.operands[1]]) || (panels && panel::suits(graph, node))
+            }
+            // Each role has its own layout, so no state can have two.
+            Op::Attention(_) => {
+                let alone = |name| roles.get(name).is_some_and(|roles| roles.len() == 1);
+                cache_types(graph, node).is_some()
+                    && caches(graph, node)
+                        .all(|(cache, _)| state_name(graph, cache).is_some_and(alone))
+            }
+            _ => false,
         }
-        Op::MatMul => is_matrix(&graph[node.operands[1]]),
-        // Each role has its own layout, so no state can have two.
-        Op::Attention(_) => {
-            let alone = |name| roles.get(name).is_some_and(|roles| roles.len() == 1);
-            cache_types(graph, node).is_some()
-                && caches(graph, node).all(|(cache, _)| state_name(graph, cache).is_some_and(alone))
-        }
-        _ => false,
     })?;
+    if expanded
+        .nodes
+        .iter()
+        .any(|node| panel::suits(&expanded, node))
+    {
+        expanded = define(&panel::panel(&expanded)?)?;
+    }
     let simple = rebuild(&expanded);
     debug_assert_eq!(simple.verify(), Ok(()));
     Ok(simple)

@@ -1,7 +1,7 @@
 //! Every op, on awkward shapes and types, and on strided and broadcast operands.
 
 use tensorkiln_ir::{
-    Activation, DType, Derived, Function, Interpolation, Number, Op, Pairing, Reducer, Tensor,
+    Activation, DType, Derived, Dim, Function, Interpolation, Number, Op, Pairing, Reducer, Tensor,
     Type, Window,
 };
 
@@ -409,4 +409,37 @@ fn long_rows_and_many_rows() {
         builder.output("order", floor(x * 20.0).apply(Derived::Argsort));
     });
     check([long, many, sorted]);
+}
+
+#[test]
+fn products_of_computed_tensors() {
+    let case = |dtype: DType, batch: &[usize], columns: usize| {
+        Case::new(
+            format!("ops/product/{dtype}-{batch:?}x{columns}"),
+            |builder| {
+                let tensor = |name, rows: Dim, dtype| {
+                    let batch = batch.iter().map(|&length| length.into());
+                    builder.input(name, Type::new(dtype, batch.chain([rows, 19.into()])))
+                };
+                let rows = builder.symbol("rows", 21);
+                let x = tensor(
+                    "x",
+                    if batch.is_empty() { rows } else { 17.into() },
+                    DType::F32,
+                );
+                let w = tensor("w", columns.into(), dtype);
+                let (y, last) = (x.matmul(w * 0.5), batch.len() + 1);
+                builder.output("softmax", y.softmax());
+                builder.output("gated", x.matmul(w).silu() * x.matmul(-w));
+                builder.output("half", x.sin().matmul(w).slice(last, 3, columns / 2));
+                builder.output("square", w.matmul(w) + 1.0);
+            },
+        )
+        .rows(&[21], &[21, 2])
+    };
+    check([
+        case(DType::F32, &[], 64),
+        case(DType::F16, &[3], 70),
+        case(DType::F32, &[2, 3], 128),
+    ]);
 }
