@@ -362,9 +362,12 @@ def test_five_thousand_mixed_calls_leak_nothing(tiny):
             list(pool.map(one, seeds))
         server.wait_for_idle()
         status = Path(f"/proc/{server.process.pid}/status").read_text()
-        return int(re.search(r"VmRSS:\s*(\d+) kB", status)[1])
+        # Pages of files come and go as the system likes.
+        return int(re.search(r"RssAnon:\s*(\d+) kB", status)[1])
 
     with serve(tiny, "--context", 256, "--threads", 1) as server:
+        # A row of logits takes memory from its first use, so the largest step comes first.
+        complete(server, [1], n=32, max_tokens=30, temperature=1)
         early, late = resident_after(range(1000)), resident_after(range(1000, 5000))
         print(f"resident: {early} kB after 1,000 calls, {late} kB after 5,000")
         assert late - early < 4096
