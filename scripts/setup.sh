@@ -121,7 +121,8 @@ install_requirements() {
     need_cmake
     # llama.cpp is built for AVX2, since its AMX code crashes when GCC 12 compiles it. Naming the
     # compilers keeps conda's Python from passing on flags that hide the system's libraries.
-    CC=cc CXX=c++ CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF" \
+    local less="-DLLAVA_BUILD=OFF '-DCMAKE_PROJECT_llama.cpp_INCLUDE=$root/scripts/llama.cmake'"
+    CC=cc CXX=c++ CMAKE_ARGS="$less -DGGML_NATIVE=OFF" \
         "$1/bin/python" -m pip install --quiet -r "$root/tests/requirements.txt" >&2
     cp "$root/tests/requirements.txt" "$1"
 }
