@@ -36,10 +36,10 @@ MODELS = [
 
 def held(path: Path, args: argparse.Namespace) -> subprocess.Popen[str]:
     """`kiln bench`, stopped once it has loaded. It prints its heading then, and a line a test."""
-    command = [args.kiln, "bench", path, "--device", args.device, "-p", args.p, "-n", args.n]
-    command += ["--repeats", args.repeats, *(["--profile"] if args.profiles else [])]
+    flags = f"--device {args.device} -p {args.p} -n {args.n} --repeats {args.repeats}".split()
+    command = [args.kiln, "bench", str(path), *flags, *(["--profile"] if args.profiles else [])]
     with open(args.profiles / f"{path.stem}.txt" if args.profiles else "/dev/stderr", "a") as log:
-        process = subprocess.Popen(map(str, command), stdout=subprocess.PIPE, stderr=log, text=True)
+        process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
     if not (process.stdout and process.stdout.readline()):
         raise SystemExit(f"kiln could not load {path}")
     process.send_signal(signal.SIGSTOP)
