@@ -9,6 +9,10 @@ use crate::{Context, Error, Loader, Options, Result};
 
 /// The most texts in a step.
 const SEQUENCES: usize = 64;
+/// The tokens of a step, unless a text has more.
+const TOKENS: usize = 512;
+/// Those of an encoder's step on a GPU, which so narrow a model does not fill with fewer.
+const MANY_TOKENS: usize = 4096;
 
 /// Runs an embedding model on batches of texts.
 ///
@@ -28,13 +32,20 @@ pub struct Embedder {
     pub embedding: Embedding,
     context: Context,
     limits: Limits,
+    /// The most tokens that are put into a step.
+    step: usize,
     vocabulary: usize,
 }
 
 impl Embedder {
     /// Compiles `model` for texts of up to `context` tokens.
     pub fn load(loader: &Loader, model: &Model, context: usize) -> Result<Self> {
-        let tokens = context.max(512);
+        let usual = context.max(TOKENS);
+        let tokens = if model.generates() {
+            usual
+        } else {
+            usual.max(MANY_TOKENS)
+        };
         let limits = Limits {
             tokens,
             sequences: SEQUENCES,
@@ -43,14 +54,20 @@ impl Embedder {
             pages: tokens / PAGE + SEQUENCES,
         };
         let bucket = |tokens: usize| Bucket(vec![tokens, tokens.min(SEQUENCES), 1]);
+        let mut buckets = Vec::from([16, 128, usual, tokens].map(bucket));
+        buckets.dedup();
         let options = Options {
-            buckets: [16, 128, tokens].map(bucket).into(),
+            buckets,
             ..Options::default()
         };
         let graph = model.embedding_graph(&limits)?;
+        let embedding = model.embedding()?;
+        let executable = loader.load_graph(&graph, model, &options)?;
+        let on_cpu = executable.plan().target.gpus.is_empty();
         Ok(Embedder {
-            embedding: model.embedding()?,
-            context: loader.load_graph(&graph, model, &options)?.context()?,
+            embedding,
+            context: executable.context()?,
+            step: if on_cpu { usual } else { tokens },
             limits,
             vocabulary: model.vocabulary(),
         })
@@ -83,7 +100,7 @@ impl Embedder {
             let mut tokens = 0;
             let fits = |text: &&Vec<u32>| {
                 tokens += text.len();
-                tokens <= self.limits.tokens
+                tokens <= self.step
             };
             let step;
             (step, texts) = texts.split_at(texts.iter().take(SEQUENCES).take_while(fits).count());

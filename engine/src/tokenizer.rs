@@ -1,6 +1,7 @@
 //! Text to tokens, and tokens to bytes.
 
 use ahash::AHashMap;
+use rayon::prelude::*;
 use serde_json::{Map, Value};
 use tensorkiln_ir::language::{TextConfig, byte_of};
 use tokenizers::EncodeOptions;
@@ -105,6 +106,12 @@ impl Tokenizer {
         }
         ids.extend(after);
         Ok(ids)
+    }
+
+    /// The same for each of many texts, on rayon's threads.
+    pub fn encode_all(&self, texts: &[String], special: bool) -> Result<Vec<Vec<u32>>> {
+        let encode = |text: &String| self.encode(text, special);
+        texts.par_iter().map(encode).collect()
     }
 
     /// The text of `tokens`, without control tokens.

@@ -73,10 +73,17 @@ impl Embedding {
     /// The vector of a text whose hidden states are rows of `width`, or its tokens' end to end.
     pub fn pool(&self, hidden: &[f32], width: usize) -> Vec<f32> {
         let count = (hidden.len() / width) as f32;
-        let mean = |column| hidden.iter().skip(column).step_by(width).sum::<f32>() / count;
         let mut vectors = match self.pooling {
             Pooling::None => hidden.to_vec(),
-            Pooling::Mean => (0..width).map(mean).collect(),
+            Pooling::Mean => {
+                let mut sums = vec![0.0; width];
+                for row in hidden.chunks(width) {
+                    sums.iter_mut()
+                        .zip(row)
+                        .for_each(|(sum, value)| *sum += value);
+                }
+                sums.iter().map(|sum| sum / count).collect()
+            }
             Pooling::Cls => hidden.chunks(width).next().unwrap_or_default().to_vec(),
             Pooling::Last => hidden.rchunks(width).next().unwrap_or_default().to_vec(),
         };

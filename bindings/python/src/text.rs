@@ -124,8 +124,8 @@ impl Embedder {
         texts: Vec<String>,
     ) -> PyResult<Bound<'py, PyArray1<f32>>> {
         let vectors = py.detach(|| {
-            let texts = texts.iter().map(|text| self.tokenizer.encode(text, true));
-            lock(&self.embedder).embed(&texts.collect::<Result<Vec<_>, _>>()?)
+            let texts = self.tokenizer.encode_all(&texts, true)?;
+            lock(&self.embedder).embed(&texts)
         });
         Ok(PyArray1::from_vec(py, vectors.map_err(error)?.concat()))
     }

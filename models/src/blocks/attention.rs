@@ -45,7 +45,8 @@ impl Heads {
 
     /// The queries, keys and values of `x`, each `[tokens, heads, size]`.
     pub fn project<'g>(&self, w: &Scope<'_, 'g>, x: Tensor<'g>) -> [Tensor<'g>; 3] {
-        let fused = w.has("attn_qkv").then(|| w.linear("attn_qkv", x));
+        let fused = w.has("attn_qkv").then(|| w.product("attn_qkv", x));
+        let biases = w.optional("attn_qkv.bias");
         let mut start = 0;
         [
             ("attn_q", self.queries, self.size),
@@ -53,7 +54,11 @@ impl Heads {
             ("attn_v", self.keys, self.value_size),
         ]
         .map(|(name, count, size)| {
-            let part = fused.map(|fused| fused.slice(1, start, count * size));
+            // Each takes its own biases, so that it fuses with its own reader.
+            let part = fused.map(|fused| {
+                let part = fused.slice(1, start, count * size);
+                biases.map_or(part, |all| part + all.slice(0, start, count * size))
+            });
             start += count * size;
             let part = part.unwrap_or_else(|| w.linear(name, x));
             part.reshape_last(1, &[count, size])

@@ -190,8 +190,14 @@ impl<'s, 'g> Scope<'s, 'g> {
     /// A linear layer.
     #[track_caller]
     pub fn linear(&self, name: &str, x: Tensor<'g>) -> Tensor<'g> {
+        self.biased(name, self.product(name, x))
+    }
+
+    /// A linear layer without its bias.
+    #[track_caller]
+    pub fn product(&self, name: &str, x: Tensor<'g>) -> Tensor<'g> {
         let y = x.matmul(self.get(name));
-        self.biased(name, self.factor(name).map_or(y, |factor| y * factor))
+        self.factor(name).map_or(y, |factor| y * factor)
     }
 
     /// An RMS norm with its weight.

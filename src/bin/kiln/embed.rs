@@ -58,13 +58,10 @@ pub fn run(args: Args) -> Result<()> {
     embedding.pooling = args.pooling.unwrap_or(embedding.pooling);
     embedding.normalize = args.normalize.unwrap_or(embedding.normalize);
 
-    let encode = |(index, text): (usize, &String)| {
-        let tokens = tokenizer.encode(text, true)?;
-        let checked = embedder.check(&tokens).map(|()| tokens);
-        checked.with_context(|| format!("text {}", index + 1))
-    };
-    let texts = texts.iter().enumerate().map(encode);
-    let texts: Vec<Vec<u32>> = texts.collect::<Result<_>>()?;
+    let texts = tokenizer.encode_all(&texts, true)?;
+    for (index, text) in texts.iter().enumerate() {
+        (embedder.check(text)).with_context(|| format!("text {}", index + 1))?;
+    }
     let mut out = std::io::stdout().lock();
     for batch in texts.chunks(256) {
         for vector in embedder.embed(batch)? {
