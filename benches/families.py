@@ -8,6 +8,7 @@ side by side, and llama.cpp starts only once, so that a round takes well under a
 """
 
 import argparse
+import atexit
 import os
 import signal
 import subprocess
@@ -40,6 +41,7 @@ def held(path: Path, args: argparse.Namespace) -> subprocess.Popen[str]:
     command = [args.kiln, "bench", str(path), *flags, *(["--profile"] if args.profiles else [])]
     with open(args.profiles / f"{path.stem}.txt" if args.profiles else "/dev/stderr", "a") as log:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
+    atexit.register(process.kill)
     if not (process.stdout and process.stdout.readline()):
         raise SystemExit(f"kiln could not load {path}")
     process.send_signal(signal.SIGSTOP)
