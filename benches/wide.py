@@ -155,7 +155,7 @@ ROWS: dict[str, tuple[int, Callable[[int], Command]]] = {
         500_000,
         lambda n: evaluate("softmax %0", [100, n // 100], "--check"),
     ),
-    "eval: argsort of 16 rows of": (1000, lambda n: evaluate("argsort %0", [16, n])),
+    "eval: argsort of 16 rows of": (10_000, lambda n: evaluate("argsort %0", [16, n])),
     "eval: top_k of 16 rows of": (15_000, lambda n: evaluate("top_k %0 k=40", [16, n])),
     "eval: cumulative_sum of": (1_000_000, lambda n: evaluate("cumulative_sum %0", [n])),
     "eval: products of 512 x 512": (4, lambda n: evaluate("matmul %0 %0", [n, 512, 512])),

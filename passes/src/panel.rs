@@ -23,7 +23,10 @@ pub(crate) fn suits(graph: &Graph, node: &Node) -> bool {
         return false;
     };
     let rows = node.ty.count() / columns.bound / count(batch);
+    let padded = columns.bound.next_multiple_of(Experts::UNIT);
+    let largest = count(batch) * padded * rows.max(depth.bound);
     !is_matrix(&graph[second])
+        && i32::try_from(largest).is_ok()
         && shape.iter().all(|dim| dim.symbol.is_none())
         && rows.min(columns.bound).min(depth.bound) >= LEAST
 }
