@@ -121,6 +121,7 @@ impl Packing {
     }
 
     /// The size of a strip's first `depth` weights of each column.
+    #[inline]
     pub fn bytes(&self, depth: usize) -> usize {
         let width = self.strip() * PANEL;
         match &self.layout {
@@ -138,6 +139,7 @@ impl Packing {
     }
 
     /// The depth of a chunk, and the size of a record.
+    #[inline]
     pub fn chunk(&self) -> (usize, usize) {
         match self.layout {
             // Two `bf16` for each value, and a line that spreads the rows over the cache's sets.

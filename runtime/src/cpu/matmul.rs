@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::slice;
 
 use tensorkiln_ir::panels::{self, BATCH, PANEL, Packing, STRETCH, TILE};
-use tensorkiln_ir::{Layout, MatMul, Part};
+use tensorkiln_ir::{Layout, MatMul, Part, Tier};
 
 use super::codes::Codes;
-use super::stream::Stream;
+use super::stream::{LINE, Stream, fetch};
 use super::threads::{Scratch, Team};
 use super::vector::Vector;
 use super::{Frame, floats, pieces, records};
@@ -23,6 +23,8 @@ const SPAN: usize = 4 * GROUP;
 const BAND: usize = 4;
 /// Weights of up to this size stay in a core's cache, or near it, from one run of rows to the next.
 const SMALL: usize = 2 << 20;
+/// Rows are not split into runs much shorter than this, since each run reads the weights again.
+const RUN: usize = 64;
 /// A whole number of tiles, for the kernels of every tier.
 const OWN_ROWS: usize = 96;
 
@@ -160,9 +162,13 @@ unsafe fn by_columns<V: Vector>(
         };
         let count = |part: &Part| panel_count(part).div_ceil(grain(part));
         let across = matmul.parts.iter().map(count).sum::<usize>().max(1);
-        let height = rows
-            .div_ceil((8 * team.size()).div_ceil(across))
-            .next_multiple_of(64);
+        let runs = (8 * team.size()).div_ceil(across).min(rows.div_ceil(RUN));
+        let tile = if frame.kernel.tier == Tier::Amx {
+            32
+        } else {
+            12
+        };
+        let height = rows.div_ceil(runs).next_multiple_of(tile);
         let end = |run: usize| {
             ends.get(run)
                 .map_or(rows.min((run + 1) * height), |&end| end as usize)
@@ -266,38 +272,58 @@ impl Batch<'_> {
 
     /// Runs the prologue for one row, and writes its records for each packing.
     unsafe fn stage<V: Vector>(&self, row: usize, scratch: Scratch) {
-        let [_, absolute] = self.origin(row);
-        for columns in pieces(0..self.matmul.depth, STRETCH) {
-            // SAFETY: the scratch memory holds a stretch, and the workspace these records.
-            unsafe {
-                self.frame
-                    .invoke(0, scratch.floats, absolute..absolute + 1, columns.clone());
-                for stage @ Stage { packing, .. } in &self.frame.kernel.stages {
-                    let depth = packing.chunk().0;
-                    let padded = columns.len().next_multiple_of(depth);
+        let ([_, absolute], depth) = (self.origin(row), self.matmul.depth);
+        let Frame { kernel, call, .. } = self.frame;
+        let whole = |stage: &Stage| depth.is_multiple_of(stage.packing.chunk().0);
+        // SAFETY: a plain input has this row, and the scratch memory holds a stretch.
+        unsafe {
+            if let Some(slot) = kernel.plain[0]
+                && kernel.stages.iter().all(whole)
+            {
+                let values = call.arguments[slot].cast::<f32>().add(absolute * depth);
+                for stage in &kernel.stages {
+                    self.write::<V>(stage, row, 0, slice::from_raw_parts(values, depth));
+                }
+                return;
+            }
+            for columns in pieces(0..depth, STRETCH) {
+                let rows = absolute..absolute + 1;
+                self.frame.invoke(0, scratch.floats, rows, columns.clone());
+                for stage in &kernel.stages {
+                    let padded = columns.len().next_multiple_of(stage.packing.chunk().0);
                     let values = slice::from_raw_parts_mut(scratch.floats, padded);
                     values[columns.len()..].fill(0.0);
-                    for (chunk, values) in (columns.start / depth..).zip(values.chunks(depth)) {
-                        let record = self.record(stage, chunk, row);
-                        // Far from this one's other records, the next row's would each stall a store.
-                        if row + 1 < self.rows.len() {
-                            let bytes = packing.chunk().1;
-                            let mut stream = Stream::range(record.add(bytes), bytes);
-                            stream.spread(bytes, 1);
-                            stream.tick();
-                        }
-                        match &stage.codes {
-                            Some(codes) => records::quantize::<V>(&codes.blocks, values, record),
-                            #[cfg(target_arch = "x86_64")]
-                            _ if packing.tiled => super::amx::split(values, record),
-                            _ if const { V::REGISTERS > 8 } && packing.paired => {
-                                floats::round::<V::Floats>(values, record)
-                            }
-                            _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
-                        }
-                    }
+                    self.write::<V>(stage, row, columns.start, values);
                 }
             }
+        }
+    }
+
+    /// Writes the records of whole chunks of a row, from the column `start`.
+    unsafe fn write<V: Vector>(&self, stage: &Stage, row: usize, start: usize, values: &[f32]) {
+        let (packing, (depth, bytes)) = (stage.packing, stage.packing.chunk());
+        let mut record = self.record(stage, start / depth, row);
+        for values in values.chunks(depth) {
+            // Far from this one's other records, the next row's would each stall a store.
+            for line in (bytes..2 * bytes)
+                .step_by(LINE)
+                .filter(|_| row + 1 < self.rows.len())
+            {
+                fetch::<true>(&[record.addr() + line]);
+            }
+            // SAFETY: the workspace holds these records.
+            unsafe {
+                match &stage.codes {
+                    Some(codes) => records::quantize::<V>(&codes.blocks, values, record),
+                    #[cfg(target_arch = "x86_64")]
+                    _ if packing.tiled => super::amx::split(values, record),
+                    _ if const { V::REGISTERS > 8 } && packing.paired => {
+                        floats::round::<V::Floats>(values, record)
+                    }
+                    _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
+                }
+            }
+            record = record.wrapping_add(self.rows.len() * bytes);
         }
     }
 
@@ -316,7 +342,7 @@ impl Batch<'_> {
                 self.walk(index, rows.clone(), panels.clone(), scratch, kernel);
             };
             #[cfg(target_arch = "x86_64")]
-            if self.frame.kernel.tier == tensorkiln_ir::Tier::Amx
+            if self.frame.kernel.tier == Tier::Amx
                 && let Some(tiles) = super::amx::Tiles::new(packing, rows.len())
             {
                 return walk(&|piece, stream| tiles.multiply(piece, stream));

@@ -8,6 +8,7 @@
 //! | `features`, `threads` | what the processor can do, and who does the work |
 //! | `vector` | 16 lanes on each instruction set |
 //! | `stream` | prefetching |
+//! | `plain` | the arguments that need no generated code |
 //! | `matmul` | stages the input, and cuts a product into pieces |
 //! | `records`, `blocks` | the two sides of a quantized product: 8-bit inputs, and the weights |
 //! | `codes`, `floats`, `amx` | one piece: of quantized weights, of floats, of either in tiles |
@@ -25,6 +26,7 @@ mod codes;
 mod features;
 mod floats;
 mod matmul;
+mod plain;
 mod records;
 mod recurrence;
 #[cfg(target_arch = "x86_64")]
@@ -93,7 +95,7 @@ struct Loaded {
     has_workspace: bool,
     /// The size of a matmul's staged input.
     staged_bytes: usize,
-    /// See [`softmax::plain_arguments`].
+    /// See [`plain::arguments`].
     plain: [Option<usize>; 2],
 }
 
@@ -218,7 +220,7 @@ impl Kernels {
                 stages: stages.into_iter().map(stage).collect(),
                 staged_bytes,
                 has_workspace: config.workspace_bytes > 0,
-                plain: softmax::plain_arguments(kernel),
+                plain: plain::arguments(kernel),
             })
         };
         let kernels = kernels.iter().zip(offsets);

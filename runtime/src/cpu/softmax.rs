@@ -4,53 +4,12 @@
 
 use std::f32::consts::LOG2_E;
 
-use tensorkiln_ir::{Body, COLUMN, DType, Expr, ExprId, Function, Kernel, Nest, Number, ROW, Slot};
+use tensorkiln_ir::Nest;
 
 use super::codes::ROUNDER;
 use super::stream::prefetch;
 use super::vector::{LANES, Vector};
 use super::{Frame, GRAIN, Team};
-
-/// The arguments that hold the scores and take the result as they are, row after row. Those need
-/// no generated function, whose narrow vectors would take longer than the exponentials do.
-pub fn plain_arguments(kernel: &Kernel) -> [Option<Slot>; 2] {
-    let (Body::Loops(nests), exprs) = (&kernel.body, &kernel.exprs) else {
-        return [None; 2];
-    };
-    let Some((nest, [largest, total])) = nests.first().map(|n| (n, &n.reductions[..])) else {
-        return [None; 2];
-    };
-    let dense = |slot: Slot, index| {
-        let (terms, offset) = exprs.linear(index);
-        let steps = terms.iter().all(|&(term, by)| match exprs[term] {
-            Expr::Variable { id: ROW, .. } => by == nest.columns as i64,
-            ref other => matches!(other, Expr::Variable { id: COLUMN, .. }) && by == 1,
-        });
-        let whole = steps && terms.len() == 2 && offset == 0;
-        (whole && kernel.arguments[slot].dtype == DType::F32).then_some(slot)
-    };
-    let operands = |id: ExprId, wanted| match &exprs[id] {
-        Expr::Apply(function, operands) if *function == wanted => Some((operands[0], operands[1])),
-        _ => None,
-    };
-    let source = match exprs[largest.value] {
-        Expr::Load { slot, index, .. } => dense(slot, index),
-        _ => None,
-    };
-    let result = || {
-        let [store] = nest.stores[..] else {
-            return None;
-        };
-        let (weight, scale) = operands(store.value, Function::Mul)?;
-        let (numerator, denominator) = operands(scale, Function::Div)?;
-        let (sum, floor) = operands(denominator, Function::Max)?;
-        let one = &Expr::Float(Number(1.0));
-        let found =
-            [&exprs[numerator], &exprs[sum], &exprs[floor]] == [one, &Expr::Reduced(1), one];
-        dense(store.slot, store.index).filter(|_| found && weight == total.value)
-    };
-    [source, result()]
-}
 
 /// # Safety
 /// That of [`Kernels::run`](super::Kernels::run), on a processor that has `V`.
