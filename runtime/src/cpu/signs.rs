@@ -27,10 +27,12 @@ const UNITS: usize = 2;
 /// The rows whose signs are taken apart together, well before they are used.
 const BAND: usize = 8;
 
+/// The bytes of a quad that each copy negates.
+const NEGATED: [u32; 4] = [0, 0xff00, 0xff00_0000, 0xff00_ff00];
+
 /// One unit of a tile's weights.
 #[repr(C)]
 struct Copies {
-    /// Each quad: as it is, with its second level negated, its fourth, and both.
     quads: [[Wide; 4]; 8],
     scales: [Wide; 2],
     factors: Wide,
@@ -40,6 +42,7 @@ impl Copies {
     /// Reads the current unit.
     #[inline(always)]
     unsafe fn fill<R: Reader<V>>(&mut self, blocks: &Blocks, reader: &R, stream: &mut Stream) {
+        // A table has no -128. For full bytes, the record's seeds make up for the missing 1.
         let exact = const { matches!(R::ONLY, Some((_, true))) };
         // SAFETY: the caller's promise, and the rule about the instructions of `V`.
         unsafe {
@@ -47,20 +50,21 @@ impl Copies {
                 #[inline(always)]
                 |index| {
                     stream.tick();
-                    for panel in 0..4 {
-                        let [levels, _] = reader.quad(panel, index, true);
-                        for (copy, mask) in [0, 0xff00, 0xff00_0000, 0xff00_ff00_u32]
-                            .into_iter()
-                            .enumerate()
-                        {
-                            let (mask, mut copied) = (V::splat(mask), levels.xor(V::splat(mask)));
-                            for (half, &mask) in copied.0.iter_mut().zip(&mask.0).filter(|_| exact)
-                            {
-                                *half = _mm256_sub_epi8(*half, mask);
+                    four(
+                        #[inline(always)]
+                        |panel| {
+                            let [levels, _] = reader.quad(panel, index, true);
+                            for (copy, mask) in self.quads[index].iter_mut().zip(NEGATED) {
+                                let mask = V::splat(mask);
+                                let mut halves = levels.xor(mask).0;
+                                if exact {
+                                    halves[0] = _mm256_sub_epi8(halves[0], mask.0[0]);
+                                    halves[1] = _mm256_sub_epi8(halves[1], mask.0[1]);
+                                }
+                                copy[panel] = Avx2(halves);
                             }
-                            self.quads[index][copy][panel] = copied;
-                        }
-                    }
+                        },
+                    );
                 },
             );
             for panel in 0..4 {
