@@ -1,11 +1,11 @@
-//! Fits `attention.glsl` and `attention_fragments.glsl`.
+//! Fits `attention.glsl` and the attention shaders on cooperative matrices.
 
 use itertools::iproduct;
 use tensorkiln_ir::{AttentionKernel, CacheType, Refusal, Tier, Tile};
 
 use crate::expression::float;
 use crate::shader::Shader;
-use crate::{Built, Job, Tiles, require};
+use crate::{Built, Job, Tiles, matrix, require};
 
 /// The most workgroups that share one context.
 const MAX_SPLIT: usize = 32;
@@ -45,20 +45,20 @@ pub(crate) fn tiers(job: Job<'_>, a: &AttentionKernel) -> Vec<(Tier, Tiles)> {
             ..tile
         })
     };
-    let fragments = usable(job, a).map(|()| {
-        let staged = iproduct!([1, 2], [256, 128]).map(|(reuse, threads)| Tile {
-            threads,
-            rows: threads / 2 * reuse,
-            columns: 0,
+    // Tiles in which each subgroup has up to `most` matrices of rows to itself.
+    let staged = |([m, ..], subgroup): ([usize; 3], usize), most: usize| {
+        let tiles = iproduct!(1..=most, [8, 4]).map(move |(reuse, subgroups)| Tile {
+            threads: subgroups * subgroup,
+            rows: subgroups * reuse * m,
             split: 1,
-            shares: 0,
             reuse,
             staged: true,
+            ..Tile::default()
         });
-        let fills = |tile: &Tile| {
-            tile.rows <= shape.run
-                && 2 * shape.rows.div_ceil(tile.rows) * a.kv_heads >= job.gpu.units
-        };
+        tiles.filter(|tile| tile.rows <= shape.run)
+    };
+    let fills = |tile: &Tile| 2 * shape.rows.div_ceil(tile.rows) * a.kv_heads >= job.gpu.units;
+    let fragments = matrices(job, a, Tier::Fragments).map(|matrices| {
         let sliced = iproduct!([shape.run.min(16), shape.run.min(8)], [256, 128, 64, 32]).flat_map(
             |(rows, threads)| {
                 splits(
@@ -73,7 +73,14 @@ pub(crate) fn tiers(job: Job<'_>, a: &AttentionKernel) -> Vec<(Tier, Tiles)> {
                 )
             },
         );
-        staged.filter(fills).chain(sliced).collect()
+        staged(matrices, 2).filter(fills).chain(sliced).collect()
+    });
+    let coopmat = matrices(job, a, Tier::Coopmat).map(|matrices| {
+        let (filling, others): (Vec<_>, Vec<_>) = staged(matrices, 1).partition(fills);
+        filling
+            .into_iter()
+            .chain(others.into_iter().rev())
+            .collect()
     });
     let threads = a
         .values
@@ -94,25 +101,30 @@ pub(crate) fn tiers(job: Job<'_>, a: &AttentionKernel) -> Vec<(Tier, Tiles)> {
     });
     vec![
         (Tier::Fragments, fragments),
+        (Tier::Coopmat, coopmat),
         (Tier::Portable, Ok(portable.collect())),
     ]
 }
 
-fn usable(job: Job<'_>, a: &AttentionKernel) -> Result<(), Refusal> {
-    require(
-        job.gpu.fragments && job.gpu.subgroup == Some(32),
-        "the device's layout of matrices is not known",
-    )?;
+/// The `[m, n, k]` of a tier's matrices and the size of a subgroup, if they suit this attention.
+fn matrices(job: Job<'_>, a: &AttentionKernel, tier: Tier) -> Result<([usize; 3], usize), Refusal> {
+    let ([m, n, k], subgroup) = matrix::shape(job.gpu, tier)?;
+    let fragments = tier == Tier::Fragments;
     require(a.settings.alibi.is_none(), "it has no ALiBi")?;
     let brains = a.types().0.map(|ty| ty == CacheType::BF16);
     require(
-        brains == [false; 2] || (brains == [true; 2] && job.gpu.bf16),
-        "a bf16 cache needs bf16 matrices, and keys and values of one type",
+        brains == [false; 2] || (brains == [true; 2] && fragments && job.gpu.bf16),
+        "a bf16 cache needs bf16 fragments, and keys and values of one type",
     )?;
     let whole = a.keys.size.is_multiple_of(32)
-        && a.values.size.is_multiple_of(8)
+        && a.values.size.is_multiple_of(if fragments { 8 } else { 32 })
         && a.page.is_multiple_of(32);
-    require(whole, "the heads or the pages are not whole matrices")
+    require(whole, "the heads or the pages are not whole matrices")?;
+    require(
+        n <= 16 && (m..=4 * m).contains(&subgroup),
+        "the matrices do not suit the subgroups",
+    )?;
+    Ok(([m, n, k], subgroup))
 }
 
 pub(crate) fn build<'j>(
@@ -122,13 +134,14 @@ pub(crate) fn build<'j>(
     tile: Tile,
 ) -> Result<Built<'j>, Refusal> {
     require(tile.rows > 0 && tile.split > 0, "the tile is empty")?;
-    let (shape, fragments) = (Shape::new(job, a), tier == Tier::Fragments);
+    let shape = Shape::new(job, a);
     let (key_size, value_size, row_groups) =
         (a.keys.size, a.values.size, shape.rows.div_ceil(tile.rows));
-    let template = if fragments {
-        "attention_fragments.glsl"
-    } else {
-        "attention.glsl"
+    let (template, fit): (_, Fit<'j>) = match (tier, tile.staged) {
+        (Tier::Fragments, true) => ("attention_fragments.glsl", staged),
+        (Tier::Fragments, false) => ("attention_fragments.glsl", sliced),
+        (Tier::Coopmat, _) => ("attention_shared.glsl", shared),
+        _ => ("attention.glsl", portable),
     };
     let mut shader = Shader::new(
         job,
@@ -185,52 +198,6 @@ pub(crate) fn build<'j>(
         shader = shader.define("SOFT_CAP", float(cap.0));
     }
 
-    let subgroups = tile.threads / job.gpu.subgroup.unwrap_or(1);
-    let slices = if fragments && !tile.staged {
-        subgroups
-    } else {
-        1
-    };
-    shader = if fragments {
-        usable(job, a)?;
-        let held = 16 * tile.reuse * subgroups / slices;
-        require(
-            if tile.staged {
-                tile.rows == held && tile.split == 1
-            } else {
-                tile.rows <= held
-            },
-            "the rows do not match the subgroups",
-        )?;
-        shader.matrices([16, 8, 16], true).numbers(&[
-            ("HIGH", tile.reuse),
-            ("OWN_ROWS", if tile.rows <= 8 { 1 } else { 2 * tile.reuse }),
-            (
-                "CARRIED",
-                ((key_size + value_size) / 8).div_ceil(subgroups / slices),
-            ),
-            ("STAGED", tile.staged.into()),
-        ])
-    } else {
-        shader
-            .define(
-                "ALIGNED",
-                u8::from(key_size.is_multiple_of(8) && a.page.is_multiple_of(8)),
-            )
-            .shared("vec4", "queries", tile.rows * 2 * key_size.div_ceil(8))
-            .shared("vec4", "weights", tile.rows * tile.threads / 4)
-            .shared("float", "maxima", tile.rows * subgroups)
-            .shared("uint", "starts", tile.threads)
-            .exchange(true)
-    };
-    shader = if fragments && tile.staged {
-        shader.shared("uvec4", "pool", 2 * 32 * (key_size + value_size) / 8)
-    } else {
-        let shader = shader.shared("float", "outputs", slices * tile.rows * value_size);
-        shader
-            .shared("vec2", "totals", slices * tile.rows)
-            .shared("uint", "arrived", 1)
-    };
     let counters = if tile.split > 1 {
         row_groups * a.kv_heads
     } else {
@@ -239,13 +206,84 @@ pub(crate) fn build<'j>(
     let elements = a.kv_heads * shape.context * (key_size + value_size);
     Ok(Built {
         shaders: vec![
-            shader
-                .define("SLICES", slices)
-                .chain(!tile.staged && a.tokens.bound(job.bucket) == 1),
+            fit(shader, job, a, tile)?.chain(!tile.staged && a.tokens.bound(job.bucket) == 1),
         ],
         workspace_bytes: 4 * counters * tile.split * tile.rows * (value_size + 2),
         counters,
         bytes_read: shape.context * a.position_bytes() * a.sequences.bound(job.bucket),
         operations: 2 * elements * shape.rows,
     })
+}
+
+/// Gives one of the templates what it alone needs.
+type Fit<'j> = fn(Shader<'j>, Job<'j>, &AttentionKernel, Tile) -> Fitted<'j>;
+type Fitted<'j> = Result<Shader<'j>, Refusal>;
+
+fn portable<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
+    let subgroups = tile.threads / job.gpu.subgroup.unwrap_or(1);
+    let aligned = a.keys.size.is_multiple_of(8) && a.page.is_multiple_of(8);
+    let shader = shader
+        .define("ALIGNED", u8::from(aligned))
+        .shared("vec4", "queries", tile.rows * 2 * a.keys.size.div_ceil(8))
+        .shared("vec4", "weights", tile.rows * tile.threads / 4)
+        .shared("float", "maxima", tile.rows * subgroups)
+        .shared("uint", "starts", tile.threads)
+        .exchange(true);
+    Ok(joining(shader, a, tile, 1))
+}
+
+fn sliced<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
+    let (shape @ [m, ..], subgroup) = matrices(job, a, Tier::Fragments)?;
+    require(tile.rows <= m, "the rows do not match the subgroups")?;
+    let shader = shader
+        .matrices(shape, true)
+        .numbers(&[("STAGED", 0), ("HIGH", 1), ("CARRIED", pieces(a))])
+        .define("OWN_ROWS", tile.rows.div_ceil(8));
+    Ok(joining(shader, a, tile, tile.threads / subgroup))
+}
+
+fn staged<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
+    Ok(carrying(shader, job, a, Tier::Fragments, tile)?
+        .numbers(&[("STAGED", 1), ("SLICES", 1), ("HIGH", tile.reuse)])
+        .define("OWN_ROWS", 2 * tile.reuse)
+        .shared("uvec4", "pool", 2 * 32 * pieces(a)))
+}
+
+fn shared<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
+    require(tile.reuse == 1, "a subgroup has one matrix of rows")?;
+    let vectors = 32 * (a.keys.size / 8 + 1) + 5 * a.values.size + 9 * tile.rows;
+    Ok(carrying(shader, job, a, Tier::Coopmat, tile)?
+        .define("OCTETS", 4 * tile.rows / tile.threads)
+        .shared("uvec4", "pool", vectors))
+}
+
+/// For a template that ends with `finish`, of `slices` results.
+fn joining<'j>(shader: Shader<'j>, a: &AttentionKernel, tile: Tile, slices: usize) -> Shader<'j> {
+    shader
+        .define("SLICES", slices)
+        .shared("float", "outputs", slices * tile.rows * a.values.size)
+        .shared("vec2", "totals", slices * tile.rows)
+        .shared("uint", "arrived", 1)
+}
+
+/// For a template whose subgroups have rows of their own, and load each block together.
+fn carrying<'j>(
+    shader: Shader<'j>,
+    job: Job<'j>,
+    a: &AttentionKernel,
+    tier: Tier,
+    tile: Tile,
+) -> Fitted<'j> {
+    let (shape @ [m, ..], subgroup) = matrices(job, a, tier)?;
+    require(
+        tile.staged && tile.split == 1 && tile.rows * subgroup == m * tile.reuse * tile.threads,
+        "the rows do not match the subgroups",
+    )?;
+    Ok(shader
+        .matrices(shape, tier == Tier::Fragments)
+        .define("CARRIED", pieces(a).div_ceil(tile.threads / 32)))
+}
+
+fn pieces(a: &AttentionKernel) -> usize {
+    (a.keys.size + a.values.size) / 8
 }

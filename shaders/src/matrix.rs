@@ -1,7 +1,7 @@
 //! Fits `matrix.glsl`: matmuls on cooperative matrices.
 
 use itertools::iproduct;
-use tensorkiln_ir::{DType, Layout, Part, Refusal, Tier, Tile};
+use tensorkiln_ir::{DType, Gpu, Layout, Part, Refusal, Tier, Tile};
 
 use crate::layout::TILE_DEPTH;
 use crate::matmul::Product;
@@ -20,14 +20,8 @@ struct Arrangement {
     wide: usize,
 }
 
-/// The `[m, n, k]` of the matrices, and the size of a subgroup.
-fn shape(product: &Product<'_>, tier: Tier) -> Result<([usize; 3], usize), Refusal> {
-    let gpu = product.job.gpu;
-    let exact = |part: &Part| part.layout != Layout::Float(DType::F32);
-    require(
-        product.matmul.parts.iter().all(exact) || (product.matmul.rounds && gpu.has_matrix_cores()),
-        "f16 operands would round f32 weights",
-    )?;
+/// The `[m, n, k]` of a tier's matrices, and the size of a subgroup.
+pub(crate) fn shape(gpu: &Gpu, tier: Tier) -> Result<([usize; 3], usize), Refusal> {
     let suits = |&&[m, n, k]: &&[usize; 3]| [m, n, k].iter().all(|size| [8, 16, 32].contains(size));
     let largest = gpu
         .coopmat
@@ -45,6 +39,17 @@ fn shape(product: &Product<'_>, tier: Tier) -> Result<([usize; 3], usize), Refus
         return Ok(([16, 8, 16], subgroup));
     }
     Ok((*shape, subgroup))
+}
+
+/// That shape, if it suits these weights.
+fn shape_for(product: &Product<'_>, tier: Tier) -> Result<([usize; 3], usize), Refusal> {
+    let exact = |part: &Part| part.layout != Layout::Float(DType::F32);
+    let gpu = product.job.gpu;
+    require(
+        product.matmul.parts.iter().all(exact) || (product.matmul.rounds && gpu.has_matrix_cores()),
+        "f16 operands would round f32 weights",
+    )?;
+    shape(gpu, tier)
 }
 
 fn arrange(tile: Tile, [m, n, _]: [usize; 3], subgroup: usize) -> Option<Arrangement> {
@@ -79,11 +84,14 @@ struct Candidate<'p> {
     arrangement: Arrangement,
     /// The `m` and `n` of a matrix.
     matrix: [usize; 2],
-    subgroups: usize,
     fragments: bool,
 }
 
 impl Candidate<'_> {
+    fn subgroups(&self) -> usize {
+        self.arrangement.down * self.arrangement.across * self.tile.split
+    }
+
     /// The registers of a strip. A long one is held a chunk at a time.
     fn strip_words(&self) -> usize {
         let words = self.product.strip_words();
@@ -109,7 +117,7 @@ impl Candidate<'_> {
         let suits_tier = match (self.fragments, tile.staged) {
             (true, true) => {
                 let tall = high != 3 && 8 * tile.rows >= product.sharing().min(512);
-                tall && across >= 4 && self.subgroups >= 8 && wide <= 4
+                tall && across >= 4 && self.subgroups() >= 8 && wide <= 4
             }
             (true, false) => across == 1 && high <= 2 && [1, 2, 4].contains(&wide),
             // Drivers that emulate matrices take very long over many.
@@ -117,10 +125,10 @@ impl Candidate<'_> {
         };
         suits_tier
             && tile.rows < 2 * product.sharing().max(m) + usize::from(experts)
-            && (if tile.rows < 64 { 4 } else { 8 }..=16).contains(&self.subgroups)
+            && (if tile.rows < 64 { 4 } else { 8 }..=16).contains(&self.subgroups())
             && (down == 1 || high >= 4)
             && (tile.shares == 0 || (!experts && product.blocks(tile).1 > 0))
-            && self.registers() <= 256.min(REGISTERS / self.subgroups)
+            && self.registers() <= 256.min(REGISTERS / self.subgroups())
     }
 
     /// In cycles of a multiprocessor. The weights of the terms were fitted to an H200's times.
@@ -131,21 +139,21 @@ impl Candidate<'_> {
         let decoding = 12 * wide * self.strip_words();
         let (loading, waiting) = match (self.fragments, tile.staged) {
             (true, true) => (
-                decoding + 60 * high + 16 * tile.split * tile.rows / self.subgroups,
+                decoding + 60 * high + 16 * tile.split * tile.rows / self.subgroups(),
                 150,
             ),
             (true, false) => (decoding + 40 * high, 420 * high),
             (false, _) => (16 * wide * n / down + 8 * high * m, 1200),
         };
         let issuing = 3 * high * wide * m * n / 16 + loading;
-        let resident = REGISTERS / (self.subgroups * self.registers());
+        let resident = REGISTERS / (self.subgroups() * self.registers());
         let time = |groups: usize, pieces: usize, joining: usize| {
             let (groups, turns) = (
                 groups.div_ceil(product.job.gpu.units),
                 product.tiles.div_ceil(pieces),
             );
             let ending = tile.rows * tile.columns * tile.split / 5 + joining;
-            groups * (turns * self.subgroups * issuing / 4 + ending)
+            groups * (turns * self.subgroups() * issuing / 4 + ending)
                 + groups.div_ceil(resident) * turns * (issuing + waiting)
         };
         let (unshared, shared) = product.blocks(tile);
@@ -155,7 +163,7 @@ impl Candidate<'_> {
 }
 
 pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
-    let ([m, n, k], subgroup) = shape(product, tier)?;
+    let ([m, n, k], subgroup) = shape_for(product, tier)?;
     let fragments = tier == Tier::Fragments;
     let most_split = if fragments {
         product.tiles
@@ -181,7 +189,6 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
                 },
                 arrangement: Arrangement { down, across, wide },
                 matrix: [m, n],
-                subgroups: down * across * split,
                 fragments,
             },
         )
@@ -196,7 +203,7 @@ pub(crate) fn build<'j>(
     tier: Tier,
     tile: Tile,
 ) -> Result<Built<'j>, Refusal> {
-    let ([m, n, k], subgroup) = shape(product, tier)?;
+    let ([m, n, k], subgroup) = shape_for(product, tier)?;
     let arrangement = arrange(tile, [m, n, k], subgroup)
         .ok_or(Refusal("the tile has no whole matrices".into()))?;
     let (Arrangement { down, across, wide }, fragments) = (arrangement, tier == Tier::Fragments);

@@ -17,6 +17,8 @@ const TEMPLATES: &[(&str, &str)] = templates![
     "attention",
     "attention_common",
     "attention_fragments",
+    "attention_pieces",
+    "attention_shared",
     "chain",
     "common",
     "convolution",

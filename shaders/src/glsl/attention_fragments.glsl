@@ -1,31 +1,14 @@
-// Flash attention on cooperative matrices that are filled in registers, in blocks of 32 positions.
-// The order of a sum is free, so a thread takes 8 neighbouring elements of a key, or positions of a
-// value, with one load: a piece, which is its share of two operands.
+// Flash attention on cooperative matrices that are filled in registers. The order of a sum is free,
+// so a thread's piece is its share of two operands.
 //
 // Either SLICES subgroups take the same rows and different blocks, or, with STAGED, each takes its
 // own rows and the workgroup loads a block once, through shared memory.
 
-#if KEY_BRAIN
-#define BRAIN_MATRICES
-#endif
-#include "matrices.glsl"
-#include "attention_common.glsl"
+#include "attention_pieces.glsl"
 
-#if CHAINED
-#define Cached Words4
-#define Cached2 Words2
-#define Cached1 Words
-#else
-#define Cached Early4
-#define Cached2 Early2
-#define Cached1 Early
-#endif
 #define SLICE (STAGED == 1 ? 0 : SUBGROUP_INDEX)
 // A thread has OWN_ROWS: two of each of its subgroup's HIGH matrices, or one of 8 rows or fewer.
 #define own_row(next) ((STAGED == 1 ? SUBGROUP_INDEX * HIGH * 16 : 0) + (next) * 8 + LANE / 4)
-
-// A block has KEY_SIZE / 8 pieces of keys, and then those of the values.
-const uint KEY_PIECES = KEY_SIZE / 8, PIECES = KEY_PIECES + VALUE_SIZE / 8;
 
 uvec4 queries[HIGH][KEY_SIZE / 16];
 float scale[2 * HIGH], top[2 * HIGH], weight[2 * HIGH];
@@ -34,29 +17,15 @@ ivec2 seen[2 * HIGH];
 uint shares;
 Sums scores[HIGH][4], sums[HIGH][VALUE_SIZE / 8];
 
-#ifdef KEY_SCALES
-// A thread's piece of a quantized key is whole words, whose halves give each pair its two elements.
-#define key_word(pair) ((pair) * KEY_BITS / 16)
-#define key_bit(pair) ((pair) * KEY_BITS % 16)
-
-vec4 query_quad(uint row, const uint step) {
-    Floats own = Floats(advance(arguments[0], 4 * (row_index(row) * KEY_SIZE + LANE % 4 * KEY_BITS / 4)));
-    const uvec2 pairs = step % 2 * 2 + uvec2(0, 1), at = step / 2 * 32 + key_word(pairs) + key_bit(pairs);
-    return vec4(own.at[at.x], own.at[at.x + 16], own.at[at.y], own.at[at.y + 16]);
-}
-#else
-#define query_quad(row, step) Floats4(arguments[0]).at[row_index(row) * KEY_SIZE / 4 + step / 2 * 8 + LANE % 4 * 2 + step % 2]
-#endif
-
 // Each query is divided by its largest value, so that it fits f16.
 void load_queries() {
     [[unroll]] for (uint next = 0; next < OWN_ROWS; next++) {
         vec4 values[KEY_SIZE / 16], sizes = vec4(1e-30);
         [[unroll]] for (uint step = 0; step < KEY_SIZE / 16; step++) {
-            values[step] = query_quad(own_row(next), step);
+            values[step] = query_quad(own_row(next), step, LANE % 4);
             sizes = max(sizes, abs(values[step]));
         }
-        float largest = within(4, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)));
+        float largest = within(4, true, largest_of(sizes));
         scale[next] = largest * (SCALE * LOG2_E);
         [[unroll]] for (uint step = 0; step < KEY_SIZE / 16; step++) {
             vec4 scaled = values[step] * (1.0 / largest);
@@ -67,76 +36,6 @@ void load_queries() {
     }
 }
 
-// Key piece `4 * step + column` is for the scores of positions `8 * (LANE % 4) + 2 * column`, and
-// the next. So a thread's eight scores are of the positions that its value pieces hold.
-#define head_in(page) ((page) * KV_HEADS + KV_HEAD)
-
-// A piece as it is loaded. Codes are decoded only where they are used, so that nothing waits for them.
-struct Piece {
-    uvec4 words, more, scales;
-};
-
-// Two codes, at the bottom of the halves of a word, times their scales. A code in the low bits of
-// 1024 is an f16, with no conversion.
-uint scaled(uint codes, uint scales, const uint bits) {
-    precise f16vec2 levels = unpackFloat2x16(codes & 0x10001u * ((1u << bits) - 1) | 0x64006400u) - float16_t(1024.0 + (1 << bits - 1));
-    return packFloat2x16(levels * unpackFloat2x16(scales));
-}
-
-Piece key_piece(uint page, uint block, uint piece) {
-    Piece loaded;
-    uint place = head_in(page) * PAGE + 32 * block % PAGE + LANE / 8 * 8 + LANE / 4 % 2;
-#ifdef KEY_SCALES
-    const uint words = KEY_SIZE / 32 * KEY_BITS;
-    uvec2 own = advance(KEYS, 4 * (place * words + LANE % 4 * KEY_BITS / 4));
-    uint at = piece % 4 * 2 * words + piece / 4 * KEY_BITS;
-    loaded.words.xy = KEY_BITS == 8 ? Cached2(own).at[at / 2] : uvec2(Cached1(own).at[at]);
-    uvec2 scales = advance(KEY_SCALES, scale_for(head_in(page), KEY_SIZE, 0, place) / 2 * 4);
-    loaded.scales.x = Cached1(scales).at[piece / 4 * PAGE / 2 + piece % 4];
-#else
-    loaded.words = Cached(advance(KEYS, 2 * (place * KEY_SIZE + LANE % 4 * 8))).at[piece % 4 * KEY_SIZE / 4 + piece / 4 * 4];
-#endif
-    return loaded;
-}
-
-uvec4 keys_in(Piece loaded) {
-#ifdef KEY_SCALES
-    uint scales = (loaded.scales.x >> LANE / 4 % 2 * 16 & 0xffff) * 0x10001u;
-    uvec4 pairs;
-    [[unroll]] for (uint pair = 0; pair < 4; pair++) pairs[pair] = scaled(loaded.words[key_word(pair)] >> key_bit(pair), scales, KEY_BITS);
-    return pairs;
-#else
-    return loaded.words;
-#endif
-}
-
-// The four pieces of a quantized block are in the same words.
-Piece value_piece(uint page, uint block, uint piece) {
-    Piece loaded;
-    uint position = 32 * block % PAGE + LANE % 4 * 8;
-#ifdef VALUE_SCALES
-    uvec2 own = advance(VALUES, 4 * ((head_in(page) * (VALUE_SIZE / 32 * VALUE_BITS) + word_for(LANE / 4, VALUE_BITS)) * PAGE + position));
-    loaded.words = Cached(own).at[piece / 4 * VALUE_BITS * PAGE / 4];
-    loaded.more = Cached(own).at[piece / 4 * VALUE_BITS * PAGE / 4 + 1];
-    loaded.scales = Cached(advance(VALUE_SCALES, 2 * scale_for(head_in(page), VALUE_SIZE, 0, position))).at[piece / 4 * PAGE / 8];
-#else
-    loaded.words = Cached(advance(VALUES, 2 * ((head_in(page) * VALUE_SIZE + LANE / 4) * PAGE + position))).at[piece * PAGE];
-#endif
-    return loaded;
-}
-
-uvec4 values_in(Piece loaded, uint piece) {
-#ifdef VALUE_SCALES
-    uvec4 even = uvec4(loaded.words.xz, loaded.more.xz), odd = uvec4(loaded.words.yw, loaded.more.yw);
-    uvec4 pairs = piece % 4 < 2 ? even & 0xffffu | odd << 16 : even >> 16 | odd & 0xffff0000u;
-    pairs >>= piece % 2 * 8 + bit_for(LANE / 4, VALUE_BITS);
-    [[unroll]] for (uint pair = 0; pair < 4; pair++) pairs[pair] = scaled(pairs[pair], loaded.scales[pair], VALUE_BITS);
-    return pairs;
-#else
-    return loaded.words;
-#endif
-}
-
 Piece carried[CARRIED];
 #if STAGED
 uint side = 0;
@@ -145,6 +44,8 @@ uint side = 0;
 #define get_piece(piece) ((piece) < KEY_PIECES ? keys_in(carried[piece]) : values_in(carried[VALUE_BITS < 16 ? (piece) / 4 * 4 : piece], piece))
 #endif
 
+// Key piece `4 * step + column` gives the scores of positions `8 * (LANE % 4) + 2 * column`, and the
+// next. So a thread's eight scores are of the positions that its value pieces hold.
 #define position_in(block, at) int(32 * (block) + LANE % 4 * 8 + at)
 #define sees(next, position) (position >= seen[next].x && position <= seen[next].y)
 
@@ -210,13 +111,10 @@ void add_values(uint block, bool plain) {
 }
 
 #define first_block(run) (run.any.x / 32 + SHARE * SLICES + SLICE)
-#define is_plain(run, block) (32 * (block) >= run.all.x && 32 * (block) + 31 <= run.all.y)
 
 #if STAGED
-// Shared memory holds one block's values with the next block's keys. A thread carries every
-// `THREADS / 32`th piece, and `pages` are those of the two blocks.
-#define carried_piece(next) (next * THREADS / 32 + SUBGROUP_INDEX)
-#define is_key(next) ((KEY_PIECES % (THREADS / 32) == 0 ? next * THREADS / 32 : carried_piece(next)) < KEY_PIECES)
+// Shared memory holds one block's values with the next block's keys, and `pages` are those of the two.
+#define is_key(next) is_before(next, KEY_PIECES)
 // The entry of the page table for the block after those.
 uint entry;
 
@@ -235,7 +133,7 @@ void share(Run run, inout uvec2 pages, uint block, const bool plain) {
     if (!plain) {
         [[unroll]] for (uint next = 0; next < CARRIED; next++) if (!is_key(next)) pieces[next] = cleaned(pieces[next]);
     }
-    [[unroll]] for (uint next = 0; next < CARRIED; next++) if (PIECES % (THREADS / 32) == 0 || carried_piece(next) < PIECES) get_piece(carried_piece(next)) = pieces[next];
+    [[unroll]] for (uint next = 0; next < CARRIED; next++) if (is_before(next, PIECES)) get_piece(carried_piece(next)) = pieces[next];
     pages = uvec2(pages.y, valid_page(entry));
     fetch(pages, block + 1);
     entry = Early(arguments[3]).at[entry_of(run.sequence, 32 * (block + 3))];

@@ -84,6 +84,7 @@ VIEW(Counters, uint, 4, coherent);
     if (PARTS > 3 && chosen(3)) f(3); else if (PARTS > 2 && chosen(2)) f(2); else if (PARTS > 1 && chosen(1)) f(1); else f(0)
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
+#define largest_of(v) max(max(v.x, v.y), max(v.z, v.w))
 #define ceiling(count, unit) (((count) + (unit) - 1) / (unit))
 
 uvec2 advance(uvec2 address, uint bytes) {

@@ -20,7 +20,7 @@ void put_quad(uint slot, uint quad, vec4 values) {
     uint tile = slot * TILES + quad / 32, strip = quad / 8 % 4;
 #if INTEGER
     vec4 sizes = abs(values);
-    float scale = within(8, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) * (1.0 / 127.0);
+    float scale = within(8, true, largest_of(sizes)) * (1.0 / 127.0);
     // Adding this leaves a float's nearest integer in its low bits, sooner than a conversion does.
     // It is taken off as an integer, since drivers reorder sums of floats even where they are `precise`.
     const float rounder = 12582912.0;

@@ -24,7 +24,8 @@ void clear() {
 #define record(share) Exchange(advance(workspace, \
     RECORDS_AT + 4 * HIGH * WIDE * M * N * (((BLOCK_INDEX - UNSHARED) * SHARES + share) * THREADS / SUBGROUP + SUBGROUP_INDEX)))
 
-// The shares are added in order, so the bits do not depend on which came last.
+// The bits do not depend on which share came last: more than two are added in order, and two have
+// the same sum either way.
 bool join() {
     Exchange own = record(SHARE);
     [[unroll]] for (uint next = 0; next < HIGH * WIDE; next++) {

@@ -25,7 +25,7 @@ void main() {
         vec4 sizes = vec4(1e-30);
         [[unroll]] for (uint step = 0; step < QUADS; step++) sizes = max(sizes, abs(values[next][step]));
         if (REDUCES_FIRST == 0 || TAKEN > 1) reduce_row(0, row, THREADS);
-        largest[next] = across(THREADS, true, max(max(sizes.x, sizes.y), max(sizes.z, sizes.w))) / 1024.0;
+        largest[next] = across(THREADS, true, largest_of(sizes)) / 1024.0;
         if (THREAD == 0) OutFloats(workspace).at[first + 8 * next] = largest[next] * input_scale(row);
     }
 
