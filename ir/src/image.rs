@@ -91,6 +91,11 @@ fn windows<'g>(mut x: Tensor<'g>, window: &Window, fill: f64) -> Defined<'g> {
     let mut inside = Vec::new();
     for axis in 0..count {
         let [size, stride, padding, dilation] = window.along(axis)?;
+        if [size, stride, padding] == [1, 1, 0] {
+            // Without a gather, kernels see that neighbours along this axis are so in memory.
+            x = x.unsqueeze(x.shape().len());
+            continue;
+        }
         let length = fixed(x, first + axis)?;
         let room = (length + 2 * padding).checked_sub(dilation * (size - 1) + 1);
         let positions = room.ok_or("has a window that is larger than its input")? / stride + 1;

@@ -24,8 +24,12 @@ pub(crate) fn convolve<'g>(
 }
 
 /// The largest of each window of `x [space.., channels]`.
-pub(crate) fn max_pool(x: Tensor<'_>, window: Window) -> Tensor<'_> {
-    channels_last(channels_first(x).apply(Derived::MaxPool(window)))
+pub(crate) fn max_pool(x: Tensor<'_>, mut window: Window) -> Tensor<'_> {
+    // One more axis, along which it covers a single channel, keeps the channels last in memory.
+    window.size.push(1);
+    window.stride.push(1);
+    window.padding.push(0);
+    x.apply(Derived::MaxPool(window))
 }
 
 fn channels_first(x: Tensor<'_>) -> Tensor<'_> {
