@@ -140,9 +140,8 @@ impl Artifact {
         // tensorkiln itself only ever replaces files by renaming.
         let mut artifact = Self::parse(unsafe { Mmap::map(&file) }?)?;
         artifact.in_file = true;
-        // Only advice, for the parts that are not in the system's cache yet.
-        #[cfg(target_os = "linux")]
-        let _ = artifact.map.advise(memmap2::Advice::HugePage);
+        // For the parts that are not in the system's cache yet.
+        crate::system::prefer_huge_pages(&artifact.map);
         // What a run will read stays mapped. The rest would count as a second copy of the weights.
         let kept = match &artifact.index.programs[..] {
             [only] => only.packed.clone().unwrap_or_default(),

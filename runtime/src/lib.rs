@@ -7,6 +7,7 @@
 //! | `executable` | a program with its weights on their devices |
 //! | `context` | one user's memory, and the scheduler that runs a plan's steps in it |
 //! | `memory` | host memory |
+//! | `system` | the calls that only Linux or Unix has |
 //! | [`cpu`] | threads, machine code and microkernels |
 //! | [`vulkan`] | devices, pipelines and command buffers |
 #![allow(unsafe_code, reason = "it runs generated code and drives Vulkan")]
@@ -18,6 +19,7 @@ mod error;
 mod executable;
 mod machine;
 mod memory;
+mod system;
 pub mod vulkan;
 
 pub use artifact::Artifact;

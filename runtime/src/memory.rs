@@ -7,7 +7,7 @@ use std::sync::Arc;
 use memmap2::{Mmap, MmapMut, MmapRaw};
 use tensorkiln_ir::Plan;
 
-use crate::Error;
+use crate::{Error, system};
 
 /// The bytes of a program's constants, laid out as its plan says.
 #[derive(Clone, Debug)]
@@ -44,29 +44,18 @@ impl Weights {
     /// Says that `range` will not be read again soon.
     pub(crate) fn release(&self, range: Range<usize>) {
         if self.file_backed {
-            forget(&self.map, self.range.start + range.start, range.len());
+            system::forget(&self.map, self.range.start + range.start, range.len());
         }
     }
 }
 
-/// Lets the system take back some pages of a mapped file.
-#[cfg(unix)]
-fn forget(file: &Mmap, start: usize, bytes: usize) {
-    // SAFETY: the mapping is read-only and of a file, so the pages read back unchanged. The advice
-    // only saves memory, so its failure does not matter.
-    let _ =
-        unsafe { file.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, bytes) };
-}
-
-#[cfg(not(unix))]
-fn forget(_: &Mmap, _: usize, _: usize) {}
-
 /// Zeroed memory, aligned as a file's pages are. Pages that are never touched cost nothing.
 pub(crate) fn anonymous(bytes: usize) -> io::Result<MmapMut> {
     let map = MmapMut::map_anon(bytes)?;
-    // Small buffers would waste most of a huge page. The advice may fail without harm.
-    #[cfg(target_os = "linux")]
-    let _ = (bytes >= 8 << 20).then(|| map.advise(memmap2::Advice::HugePage));
+    // Small buffers would waste most of a huge page.
+    if bytes >= 8 << 20 {
+        system::prefer_huge_pages(&map);
+    }
     Ok(map)
 }
 

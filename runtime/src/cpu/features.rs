@@ -71,22 +71,14 @@ pub fn prefers_near_prefetches() -> bool {
     *AMD
 }
 
-/// Whether the processor has AMX, and Linux lets this process use it.
-#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+/// Whether the processor has AMX, and this process may use it.
+#[cfg(target_arch = "x86_64")]
 fn has_amx() -> bool {
     const BF16_TILE_AND_INT8: u32 = 1 << 22 | 1 << 24 | 1 << 25;
-    const REQUEST_PERMISSION: libc::c_long = 0x1023;
-    const TILE_DATA: libc::c_long = 18;
     static GRANTED: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
         is_x86_feature_detected!("avx512bf16")
             && std::arch::x86_64::__cpuid_count(7, 0).edx & BF16_TILE_AND_INT8 == BF16_TILE_AND_INT8
-            // SAFETY: the request takes no memory of ours.
-            && unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) } == 0
+            && crate::system::grants_tiles()
     });
     *GRANTED
-}
-
-#[cfg(all(target_arch = "x86_64", not(target_os = "linux")))]
-fn has_amx() -> bool {
-    false
 }
