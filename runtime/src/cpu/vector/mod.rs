@@ -317,6 +317,7 @@ pub fn eight(mut step: impl FnMut(usize)) {
 }
 
 /// The same with 0 to 3.
+#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub fn four(mut step: impl FnMut(usize)) {
     step(0);
