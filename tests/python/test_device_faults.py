@@ -145,7 +145,10 @@ def test_a_slow_gpu_gets_more_and_shorter_submissions(chain, variables, tmp_path
     ids=["imported", "unified", "card"],
 )
 def test_only_a_card_copies_weights_and_ports(device, allocates, copies, variables, tmp_path):
-    """The weights are 64 MiB, several times what is staged at once, and each port is 16 KiB."""
+    """The weights are 64 MiB, several times what is staged at once.
+
+    Their rows' gains are 16 KiB, and so is each port.
+    """
     graph = GRAPH.replace("[4,", "[4096,").replace("32]", "4096]")
     (tmp_path / "graph.txt").write_text(graph)
     np.save(tmp_path / "x.npy", np.ones((1, 4096)))
@@ -154,7 +157,7 @@ def test_only_a_card_copies_weights_and_ports(device, allocates, copies, variabl
     kiln(*arguments, cwd=tmp_path, env=os.environ | variables | device)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy")[0], np.arange(4096))
     *_, allocated, copied = (tmp_path / "report").read_text().split()
-    assert (int(allocated) // 64, int(copied)) == (allocates, copies * (65536 + 32))
+    assert (int(allocated) // 64, int(copied)) == (allocates, copies * (65536 + 3 * 16))
 
 
 def described(variables):
