@@ -37,12 +37,9 @@ pub struct Tensor<'g> {
 }
 
 impl Builder {
-    /// A builder that starts with these symbols.
-    pub fn with_symbols(symbols: Vec<Symbol>) -> Self {
-        let graph = RefCell::new(Graph {
-            symbols,
-            ..Graph::default()
-        });
+    /// A builder of another version of `graph`: it starts with all but its nodes and outputs.
+    pub fn like(graph: &Graph) -> Self {
+        let graph = RefCell::new(graph.emptied());
         Builder {
             graph,
             ..Builder::default()

@@ -31,7 +31,7 @@ pub fn rewrite(
     graph: &Graph,
     mut replace: impl for<'g> FnMut(&Node, &[Tensor<'g>]) -> Option<Tensor<'g>>,
 ) -> Result<Graph, GraphError> {
-    let builder = Builder::with_symbols(graph.symbols.clone());
+    let builder = Builder::like(graph);
     let mut tensors: Vec<Tensor<'_>> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let operands: Vec<Tensor<'_>> = node.operands.iter().map(|v| tensors[v.0]).collect();

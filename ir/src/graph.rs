@@ -110,6 +110,16 @@ impl Index<Value> for Graph {
 }
 
 impl Graph {
+    /// Itself without nodes and outputs.
+    pub fn emptied(&self) -> Graph {
+        Graph {
+            symbols: self.symbols.clone(),
+            nodes: Vec::new(),
+            outputs: Vec::new(),
+            rounds: self.rounds,
+        }
+    }
+
     /// Every node with its value, in order.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (Value, &Node)> {
         self.nodes

@@ -89,10 +89,7 @@ pub fn lower(
         smallest.is_none_or(|(gpu, _)| backends[&Device::Vulkan(gpu)].packed_bytes(matrix) <= limit)
     };
     let split = split::attention(graph, limit)?;
-    let graph = &Graph {
-        rounds: graph.rounds,
-        ..simplify::simplify(split.as_ref().unwrap_or(graph), target.gpus.is_empty())?
-    };
+    let graph = &simplify::simplify(split.as_ref().unwrap_or(graph), target.gpus.is_empty())?;
     let tasks_with = |home: &dyn Fn(Value) -> Device| {
         let strides = fuse::cache_strides(graph, |state, role| {
             backends[&home(state)].cache_order(role)
@@ -164,10 +161,7 @@ pub fn lower(
 /// output can hold it.
 pub fn exposed(graph: &Graph) -> Result<Graph, LowerError> {
     graph.verify()?;
-    let mut graph = Graph {
-        rounds: graph.rounds,
-        ..simplify::simplify(graph, false)?
-    };
+    let mut graph = simplify::simplify(graph, false)?;
     let strides = fuse::cache_strides(&graph, |_, _| [0, 1, 2, 3]);
     let tasks = fuse::fuse(&graph, roots::choose(&graph, true), &strides);
     let known: HashSet<Value> = graph

@@ -109,10 +109,7 @@ fn live(graph: &Graph) -> Vec<bool> {
 
 /// Drops dead and repeated nodes, and adds a copy wherever a kernel needs memory of its own.
 fn rebuild(old: &Graph) -> Graph {
-    let mut new = Graph {
-        symbols: old.symbols.clone(),
-        ..Graph::default()
-    };
+    let mut new = old.emptied();
     let mut renamed = vec![Value(0); old.nodes.len()];
     let mut known: HashMap<Node, Value> = HashMap::new();
     let live = live(old);

@@ -72,7 +72,7 @@ pub(crate) fn attention(graph: &Graph, limit: usize) -> Result<Option<Graph>, Gr
     let Some(counts) = piece_counts(graph, limit) else {
         return Ok(None);
     };
-    let builder = Builder::with_symbols(graph.symbols.clone());
+    let builder = Builder::like(graph);
     // Each value's pieces. Only the versions of caches have more than one.
     let mut values: Vec<Vec<Tensor<'_>>> = Vec::with_capacity(graph.nodes.len());
     for (value, node) in graph.iter() {
