@@ -15,7 +15,6 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import llama_cpp as llama
 import peer_bench
 from compare import HERE, model_file, positive
 
@@ -54,12 +53,8 @@ def ours(process: subprocess.Popen[str]) -> list[float]:
 
 
 def theirs(path: Path, args: argparse.Namespace) -> list[float]:
-    settings = peer_bench.parse([str(path), f"--device={args.device}", f"--repeats={args.repeats}"])
-    model = peer_bench.load(settings)
-    tests = {"prefill": args.p, "decode": args.n}
-    speeds = [peer_bench.measure(model, settings, *test, 0, 1) for test in tests.items()]
-    llama.llama_model_free(model)
-    return speeds
+    flags = [f"--device={args.device}", f"--repeats={args.repeats}", f"-p={args.p}", f"-n={args.n}"]
+    return [result["tokens_per_s"] for result in peer_bench.bench([str(path), *flags])]
 
 
 def main() -> None:

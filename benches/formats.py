@@ -16,7 +16,6 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import llama_cpp as llama
 import peer_bench
 from compare import HERE, positive, run
 from synth_gguf import SHAPES, TYPES
@@ -54,11 +53,8 @@ def main() -> None:
         for name, file in zip(formats, files, strict=True):
             command = [args.kiln, "bench", str(file), "--json", *flags]
             [result] = json.loads(run(command, os.environ | {"KILN_CACHE": "off"}))
-            settings = peer_bench.parse([str(file), *flags])
-            model = peer_bench.load(settings)
-            theirs = peer_bench.measure(model, settings, "decode", args.n, 0, 1)
-            llama.llama_model_free(model)
-            ours = result["tokens_per_s"]
+            [peer] = peer_bench.bench([str(file), *flags])
+            ours, theirs = result["tokens_per_s"], peer["tokens_per_s"]
             rate = rates[name] = ours * file.stat().st_size / 1e9
             cells = [name, f"{ours:,.1f}", f"{rate:,.0f}", f"{rate / rates[REFERENCE]:.0%}"]
             print(f"| {' | '.join(cells)} | {theirs:,.1f} | {ours / theirs:.2f} |", flush=True)
