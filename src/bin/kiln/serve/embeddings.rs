@@ -37,15 +37,17 @@ pub async fn create(server: Arc<Server>, body: Body) -> Result<Json<Value>> {
                 format!("it has over {MOST_INPUTS} texts"),
             ));
         }
-        let encode = |input| match input {
-            Input::Text(text) => Ok(server.tokenizer().encode(&text, true)?),
-            Input::Tokens(tokens) => Ok(tokens),
-        };
-        Ok((
-            inputs.into_iter().map(encode).collect::<Result<Vec<_>>>()?,
-            encoding,
-            width,
-        ))
+        let texts = inputs.iter().filter_map(|input| match input {
+            Input::Text(text) => Some(text.clone()),
+            Input::Tokens(_) => None,
+        });
+        let encoded = server.tokenizer().encode_all(&Vec::from_iter(texts), true);
+        let mut encoded = encoded?.into_iter();
+        let tokens = inputs.into_iter().filter_map(|input| match input {
+            Input::Text(_) => encoded.next(),
+            Input::Tokens(tokens) => Some(tokens),
+        });
+        Ok((Vec::from_iter(tokens), encoding, width))
     };
     let ((texts, encoding, width), _place) = server.work(body, prepare).await?;
     {
