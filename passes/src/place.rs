@@ -46,7 +46,11 @@ pub(crate) fn place(
     };
     let mut waiting = units(graph, tasks);
     // A step reads little of the experts' weights, so they take the room that the rest leaves.
-    waiting.sort_by_key(|unit| matches!(&tasks[unit[0]].kernel.body, Body::MatMul(matmul) if matmul.experts.is_some()));
+    // But a stack of matrices that each token reads whole, one for each head, is no such thing.
+    waiting.sort_by_key(|unit| match &tasks[unit[0]].kernel.body {
+        Body::MatMul(matmul) => (matmul.experts).is_some_and(|all| matmul.rows.factor < all.count),
+        _ => false,
+    });
     for (index, gpu) in target.gpus.iter().enumerate() {
         let device = Device::Vulkan(index);
         let mut refusals = BTreeSet::new();
