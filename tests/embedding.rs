@@ -4,6 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -266,6 +267,56 @@ fn a_cancelled_run_stops_and_the_next_one_is_right() {
         assert_eq!(stopped, Some(Err(runtime::Error::Cancelled)));
         assert_eq!(result(&mut context, 256), expected);
     }
+}
+
+#[test]
+fn a_split_run_allocates_nothing_and_survives_a_panic_while_the_gpu_works() {
+    if !has_vulkan() {
+        return;
+    }
+    let builder = Builder::default();
+    let x = builder.input(
+        "x",
+        Type::new(DType::F32, [builder.symbol("rows", 256), WIDTH.into()]),
+    );
+    let names = ["here", "there"];
+    let [here, there] =
+        names.map(|name| x.matmul(builder.weight(name, Type::new(DType::F32, [WIDTH; 2]))));
+    builder.output("y", (here.softmax() + there.softmax()).softmax());
+    let weights = names.map(|name| {
+        (
+            name.into(),
+            cast_slice(&wave(WIDTH * WIDTH, name.len())).to_vec(),
+        )
+    });
+    let mut target = target("vulkan-min").unwrap();
+    target.gpus[0].without = vec!["^here".into()];
+    let artifact = jit(&(builder.finish().unwrap(), weights.into()), &target);
+    let context = |pool| {
+        let options = runtime::Options {
+            pool: Some(pool),
+            ..Default::default()
+        };
+        let executable = artifact.load_on(&Choice::Vulkan(vec![0]), &options);
+        executable.unwrap().context().unwrap()
+    };
+    let mut plain = context(Threads::new(Some(2)).unwrap());
+    let expected = result(&mut plain, 256);
+    // The validation layers allocate through their own library, which is not counted.
+    let before = ALLOCATIONS.get();
+    plain.run(&[256]).unwrap();
+    assert_eq!(ALLOCATIONS.get(), before);
+
+    let jobs = AtomicUsize::new(0);
+    let spawn = move |_| {
+        assert!(
+            jobs.fetch_add(1, Ordering::Relaxed) > 0,
+            "the pool is closed"
+        )
+    };
+    let mut failing = context(Threads::borrowed(2, spawn).unwrap());
+    assert!(catch_unwind(AssertUnwindSafe(|| failing.run(&[256]))).is_err());
+    assert_eq!(result(&mut failing, 256), expected);
 }
 
 #[test]

@@ -112,6 +112,8 @@ pub enum Home {
     Scratch(usize),
     /// The device's counters, from this offset.
     Counters(usize),
+    /// The entry of [`Plan::shared_bytes`]: host memory that GPUs reach, for values that cross.
+    Shared(usize),
 }
 
 /// Memory on one device.
@@ -129,6 +131,10 @@ pub struct Buffer {
 pub type Place = usize;
 
 /// One thing that the runtime does.
+///
+/// Neighbouring steps of one device are a *segment*. The host goes through the segments in order:
+/// it runs those of the CPU, and submits those of a GPU without waiting for them. A device starts a
+/// segment when it has finished its earlier ones, and a run ends when all devices have.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Step {
@@ -140,10 +146,24 @@ pub enum Step {
         workspace: Option<Place>,
         counters: Option<Place>,
     },
-    /// Copies a buffer between the host and a GPU.
+    /// A GPU copies a buffer to or from the host.
     Transfer { from: Place, to: Place },
-    /// Later steps see what earlier ones wrote. Between two barriers, steps may overlap.
+    /// The segment's later steps see what its earlier ones wrote. Otherwise they may overlap.
     Barrier,
+    /// The host waits until a GPU has finished this earlier step, which then ends its segment.
+    Wait { step: usize },
+}
+
+impl Step {
+    /// The buffers that hold what it reads and what it gives.
+    pub fn operands(&self) -> impl Iterator<Item = Place> {
+        let (arguments, ends) = match self {
+            Step::Run { arguments, .. } => (&arguments[..], None),
+            &Step::Transfer { from, to } => (&[][..], Some([from, to])),
+            Step::Barrier | Step::Wait { .. } => (&[][..], None),
+        };
+        arguments.iter().copied().chain(ends.into_iter().flatten())
+    }
 }
 
 /// The steps for one bucket.
@@ -212,6 +232,30 @@ impl Plan {
     /// The size of the counters that `device` needs for any schedule.
     pub fn counter_bytes(&self, device: Device) -> usize {
         self.arena_bytes(device, Home::Counters)
+    }
+
+    /// The size of each shared buffer, for any schedule.
+    pub fn shared_bytes(&self) -> Vec<usize> {
+        let mut sizes = Vec::new();
+        for schedule in &self.schedules {
+            for buffer in &schedule.buffers {
+                if let Home::Shared(index) = buffer.home {
+                    sizes.resize(sizes.len().max(index + 1), 0);
+                    sizes[index] = sizes[index].max(buffer.bytes.bound(&schedule.bucket));
+                }
+            }
+        }
+        sizes
+    }
+
+    /// The device that does a step of `schedule`, unless that is a barrier or a wait.
+    pub fn device(&self, schedule: &Schedule, step: &Step) -> Option<Device> {
+        let device = |place: Place| schedule.buffers[place].device;
+        match *step {
+            Step::Run { kernel, .. } => Some(self.kernels[kernel].device),
+            Step::Transfer { from, to } => Some(device(from).max(device(to))),
+            Step::Barrier | Step::Wait { .. } => None,
+        }
     }
 
     fn arena_bytes(&self, device: Device, arena: fn(usize) -> Home) -> usize {

@@ -102,7 +102,8 @@ pub struct Gpu {
     /// Whether all workgroups of a dispatch start before any of the next. Vulkan does not promise
     /// it; where it is known, short dispatches wait for each other with no barrier between them.
     pub in_order: bool,
-    /// Whether it shares the host's memory, so that kernels use inputs and outputs where they are.
+    /// Whether it shares the host's memory, so that kernels use inputs, outputs and the values
+    /// that cross to other devices where they are. Only a target's first GPU does.
     pub unified: bool,
     /// How many multiprocessors there are to fill.
     pub units: usize,

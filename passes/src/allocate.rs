@@ -7,7 +7,8 @@ use std::ops::RangeInclusive;
 use tensorkiln_ir::{Bucket, Buffer, Config, Device, Extent, Home, Plan, Schedule, Step, Target};
 
 use crate::arena::Arena;
-use crate::schedule::{Action, Timeline};
+use crate::schedule::Timeline;
+use crate::turns::Level;
 
 /// `selected` gives a task's entry of the plan's kernels, and its configuration.
 pub(crate) fn allocate<'c>(
@@ -18,17 +19,31 @@ pub(crate) fn allocate<'c>(
 ) -> Schedule {
     let mut buffers = timeline.buffers.clone();
     let mut lives: HashMap<usize, RangeInclusive<usize>> = HashMap::new();
-    let mut steps = Vec::new();
+    // Each level's first step, and the device of the last level if it was work.
+    let (mut steps, mut starts, mut working) = (Vec::new(), Vec::new(), None);
     for (level, actions) in timeline.levels.iter().enumerate() {
-        steps.extend((level > 0).then_some(Step::Barrier));
+        starts.push(steps.len());
+        let actions = match actions {
+            Level::Work(actions) => actions,
+            &Level::Wait(level) => {
+                let step = starts[level + 1] - 1;
+                steps.push(Step::Wait { step });
+                working = None;
+                continue;
+            }
+        };
+        let device = actions[0].device;
+        steps.extend((working.replace(device) == Some(device)).then_some(Step::Barrier));
         let mut counted = 0;
         let mut live = |place: usize, until: usize| {
             let life = lives.entry(place).or_insert(level..=until);
             *life = *life.start()..=until.max(*life.end());
         };
         for action in actions {
-            steps.push(match *action {
-                Action::Transfer([from, to]) => {
+            let arguments = Vec::from_iter(action.uses.iter().map(|&(place, _)| place));
+            steps.push(match action.task {
+                None => {
+                    let (from, to) = (arguments[0], arguments[1]);
                     // The runtime may put off the download of an output until the end.
                     let output = matches!(buffers[to].home, Home::Output(_));
                     live(
@@ -42,7 +57,7 @@ pub(crate) fn allocate<'c>(
                     live(to, level);
                     Step::Transfer { from, to }
                 }
-                Action::Run(task, device, ref arguments) => {
+                Some(task) => {
                     let (kernel, config) = selected(task);
                     let mut private = |home, factor| {
                         (factor > 0).then(|| {
@@ -67,7 +82,7 @@ pub(crate) fn allocate<'c>(
                         .for_each(|&place| live(place, level));
                     Step::Run {
                         kernel,
-                        arguments: arguments.clone(),
+                        arguments,
                         workspace,
                         counters,
                     }

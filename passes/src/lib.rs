@@ -10,7 +10,8 @@
 //! | `merge` | joins kernels that can run side by side |
 //! | `select` | asks the backends how to run each distinct kernel |
 //! | `place` | gives each kernel a device |
-//! | `schedule` | adds transfers, and finds the barriers from the hazards |
+//! | `schedule` | gives values their buffers, and adds transfers |
+//! | `turns` | orders the devices' work, and finds the barriers and the waits from the hazards |
 //! | `allocate`, `arena` | gives scratch buffers their offsets, from live ranges |
 //! | `task`, `shape` | what the passes hand each other, and facts about shapes |
 #![forbid(unsafe_code)]
@@ -29,6 +30,7 @@ mod shape;
 mod simplify;
 mod split;
 mod task;
+mod turns;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -130,7 +132,7 @@ pub fn lower(
         ty: graph[*value].ty.clone(),
         device: Device::Cpu,
     };
-    let timeline = schedule::schedule(graph, &tasks, &placement, backends);
+    let timeline = schedule::schedule(graph, &tasks, &placement, target, backends);
     let choices = tasks
         .iter()
         .zip(&placement.tasks)

@@ -1,32 +1,34 @@
-//! Puts tasks and transfers into levels, between which the barriers stand. This serves all buckets.
+//! Gives each value a buffer on each device that uses it, with the transfers between them. This
+//! serves all buckets.
+
+use std::collections::{HashMap, HashSet};
 
 use indexmap::{IndexMap, IndexSet};
 use tensorkiln_ir::{
-    Buffer, Constant, Device, Extent, Graph, Home, Op, Place, Plan, Recipe, Value,
+    Body, Buffer, Constant, Device, Extent, Graph, Home, Op, Place, Plan, Recipe, Target, Value,
 };
 
 use crate::Backends;
 use crate::place::{Placement, constant_bytes};
 use crate::shape::{bytes, storage};
-use crate::task::{Hazards, Operand, Task};
+use crate::task::{Operand, Task};
+use crate::turns::{Action, Level, levels};
 
-pub(crate) enum Action {
-    /// A task, by its position, on these buffers.
-    Run(usize, Device, Vec<Place>),
-    Transfer([Place; 2]),
-}
+/// The only GPU that can use the host's buffers in place: it holds their memory.
+const FIRST: Device = Device::Vulkan(0);
 
 /// A schedule that lacks only its kernels' configurations and its scratch offsets.
 pub(crate) struct Timeline {
     pub(crate) constants: Vec<Constant>,
     pub(crate) buffers: Vec<Buffer>,
-    pub(crate) levels: Vec<Vec<Action>>,
+    pub(crate) levels: Vec<Level>,
 }
 
 pub(crate) fn schedule(
     graph: &Graph,
     tasks: &[Task],
     placement: &Placement,
+    target: &Target,
     backends: &Backends,
 ) -> Timeline {
     let mut scheduler = Scheduler {
@@ -48,50 +50,53 @@ pub(crate) fn schedule(
             .map(|&(_, value)| storage(graph, value))
             .collect(),
         homes: IndexMap::new(),
+        in_place: match target.gpus.first() {
+            Some(gpu) if gpu.unified => crossing(tasks, placement),
+            _ => HashSet::new(),
+        },
         buffers: IndexMap::new(),
-        hazards: Hazards::new(),
-        levels: Vec::new(),
+        actions: Vec::new(),
     };
+    for &port in scheduler.inputs.iter().chain(&scheduler.outputs) {
+        scheduler.in_place.remove(&port);
+    }
     for (index, (task, &device)) in tasks.iter().zip(&placement.tasks).enumerate() {
-        let written = task.values().filter(|&(_, written)| written);
-        scheduler
-            .homes
-            .extend(written.map(|(value, _)| (value, device)));
-        let places: Vec<Place> = task
-            .operands
-            .iter()
-            .map(|operand| scheduler.fetch(operand, device))
-            .collect();
-        let written = task
-            .kernel
-            .arguments
-            .iter()
-            .map(|argument| argument.written);
-        scheduler.add(
-            places.clone().into_iter().zip(written),
-            Action::Run(index, device, places),
-        );
+        for (value, _) in task.values().filter(|&(_, written)| written) {
+            let holder = scheduler.holder(&Operand::Value(value), device);
+            scheduler.homes.insert(value, holder);
+        }
+        let uses = task.operands.iter().zip(&task.kernel.arguments);
+        let uses = uses.map(|(operand, argument)| {
+            let holder = scheduler.holder(operand, device);
+            (scheduler.fetch(operand, holder), argument.written)
+        });
+        let action = Action {
+            task: Some(index),
+            device,
+            uses: uses.collect(),
+            heavy: !matches!(task.kernel.body, Body::Loops(_) | Body::Lookup(_)),
+        };
+        scheduler.actions.push(action);
     }
     for output in scheduler.outputs.clone() {
         scheduler.fetch(&Operand::Value(output), Device::Cpu);
     }
-
-    // A level starts on the device on which the last one ended, so that segments are long.
-    let buffers: Vec<Buffer> = scheduler.buffers.into_values().collect();
-    let device_of = |action: &Action| match *action {
-        Action::Run(_, device, _) => device,
-        Action::Transfer([from, to]) => buffers[from].device.max(buffers[to].device),
-    };
-    let mut current = Device::Cpu;
-    for level in &mut scheduler.levels {
-        level.sort_by_key(|action| (device_of(action) != current, device_of(action)));
-        current = level.last().map_or(current, device_of);
-    }
+    let mut buffers: Vec<Buffer> = scheduler.buffers.into_values().collect();
     Timeline {
         constants: scheduler.constants.into_values().collect(),
+        levels: levels(scheduler.actions, &mut buffers),
         buffers,
-        levels: scheduler.levels,
     }
+}
+
+/// The values that several devices use.
+fn crossing(tasks: &[Task], placement: &Placement) -> HashSet<Value> {
+    let uses = tasks.iter().zip(&placement.tasks);
+    let uses = uses.flat_map(|(task, device)| task.values().map(move |(value, _)| (value, device)));
+    let mut first = HashMap::new();
+    uses.filter(|&(value, device)| *first.entry(value).or_insert(device) != device)
+        .map(|(value, _)| value)
+        .collect()
 }
 
 /// Each device's constants side by side, in the order of their first use.
@@ -134,19 +139,23 @@ struct Scheduler<'s> {
     inputs: IndexSet<Value>,
     states: IndexSet<Value>,
     outputs: IndexSet<Value>,
-    /// The device that computes each value.
+    /// The device whose buffer each value is written to.
     homes: IndexMap<Value, Device>,
+    /// The values that the first GPU uses in the host's buffer.
+    in_place: HashSet<Value>,
     buffers: IndexMap<(Operand, Device), Buffer>,
-    hazards: Hazards<Place>,
-    levels: Vec<Vec<Action>>,
+    actions: Vec<Action>,
 }
 
 impl Scheduler<'_> {
-    fn add(&mut self, uses: impl Iterator<Item = (Place, bool)> + Clone, action: Action) {
-        let level = self.hazards.level(uses);
-        self.levels
-            .resize_with(self.levels.len().max(level + 1), Vec::new);
-        self.levels[level].push(action);
+    /// The device in whose buffer a task on `device` uses `operand`.
+    fn holder(&self, operand: &Operand, device: Device) -> Device {
+        match operand {
+            Operand::Value(value) if device == FIRST && self.in_place.contains(value) => {
+                Device::Cpu
+            }
+            _ => device,
+        }
     }
 
     /// The buffer that holds `operand` on `device`, after any transfers that bring it there.
@@ -208,10 +217,16 @@ impl Scheduler<'_> {
                     Device::Cpu
                 },
             );
-            self.add(
-                [(from, false), (place, true)].into_iter(),
-                Action::Transfer([from, place]),
-            );
+            self.actions.push(Action {
+                task: None,
+                device: if device == Device::Cpu {
+                    source
+                } else {
+                    device
+                },
+                uses: vec![(from, false), (place, true)],
+                heavy: false,
+            });
         }
         place
     }

@@ -1,16 +1,18 @@
-//! The memory of one user of a program, and the scheduler that runs steps in it.
+//! The memory of one user of a program, and the runs that they make in it.
 
 mod embedding;
+mod scheduler;
 
-use std::ptr::null_mut;
 use std::time::Duration;
 
 use bytemuck::Pod;
-use tensorkiln_ir::{Buffer, Device, Home, Plan, Port, Schedule, Step};
+use tensorkiln_ir::{Buffer, Device, Home, Plan, Port};
 
 use crate::memory::Memory;
 use crate::{Error, Executable, cpu, vulkan};
 pub use embedding::Canceller;
+use scheduler::Prepared;
+pub(crate) use scheduler::Request;
 
 /// Inputs, outputs, states and scratch memory for an [`Executable`]. The first run in each bucket
 /// prepares it; later runs allocate nothing.
@@ -19,7 +21,7 @@ pub struct Context {
     host: Host,
     gpus: Vec<vulkan::Session>,
     /// For each schedule, once it has run.
-    prepared: Vec<Option<Vec<Segment>>>,
+    prepared: Vec<Option<Prepared>>,
     lengths: Vec<usize>,
     canceller: Option<Canceller>,
     /// The calls of the last run on the caller's memory.
@@ -31,19 +33,15 @@ unsafe impl Send for Context {}
 // SAFETY: those addresses are used only through `&mut self`.
 unsafe impl Sync for Context {}
 
+/// A buffer that GPUs use is in memory of the first of them, which the host has mapped.
 struct Host {
     inputs: Vec<Memory>,
     outputs: Vec<Memory>,
     /// Empty for the states that live on a GPU.
     states: Vec<Memory>,
+    shared: Vec<Memory>,
     scratch: Memory,
     counters: Memory,
-}
-
-/// Neighbouring steps on one device.
-enum Segment {
-    Cpu(Vec<cpu::Call>),
-    Gpu(usize, vulkan::Recording),
 }
 
 impl Context {
@@ -52,26 +50,24 @@ impl Context {
         let session = |resident| vulkan::Session::new(resident, plan);
         let gpus = executable.0.gpus.iter().cloned().map(session);
         let gpus: Vec<_> = gpus.collect::<Result<_, _>>()?;
-        let memory = |ports: &[Port], home: fn(usize) -> Home| {
-            let memory = |(index, port): (usize, &Port)| {
-                let bytes = usize::from(port.device == Device::Cpu) * port.ty.bytes();
-                match gpus.iter().find_map(|gpu| gpu.port(home(index))) {
-                    // SAFETY: the session has made it for this port, and the context keeps both.
-                    Some(address) => Ok(unsafe { Memory::borrowed(address, bytes) }),
-                    None => Memory::new(bytes),
-                }
-            };
-            ports
-                .iter()
-                .enumerate()
-                .map(memory)
-                .collect::<Result<_, _>>()
+        let memory = |home: Home, bytes: usize| match gpus.iter().find_map(|gpu| gpu.mapped(home)) {
+            // SAFETY: the session has made it for this buffer, and the context keeps both.
+            Some(address) => Ok(unsafe { Memory::borrowed(address, bytes) }),
+            None => Memory::new(bytes),
         };
+        let ports = |ports: &[Port], home: fn(usize) -> Home| {
+            let bytes = |port: &Port| usize::from(port.device == Device::Cpu) * port.ty.bytes();
+            let sizes = ports.iter().map(bytes).enumerate();
+            Result::from_iter(sizes.map(|(index, bytes)| memory(home(index), bytes)))
+        };
+        let shared = plan.shared_bytes().into_iter().enumerate();
+        let shared = shared.map(|(index, bytes)| memory(Home::Shared(index), bytes));
         Ok(Context {
             host: Host {
-                inputs: memory(&plan.inputs, Home::Input)?,
-                outputs: memory(&plan.outputs, Home::Output)?,
-                states: memory(&plan.states, Home::State)?,
+                inputs: ports(&plan.inputs, Home::Input)?,
+                outputs: ports(&plan.outputs, Home::Output)?,
+                states: ports(&plan.states, Home::State)?,
+                shared: shared.collect::<Result<_, _>>()?,
                 scratch: Memory::new(plan.scratch_bytes(Device::Cpu))?,
                 counters: Memory::new(plan.counter_bytes(Device::Cpu))?,
             },
@@ -141,22 +137,15 @@ impl Context {
             let reason = format!("schedule {schedule} does not hold the lengths {lengths:?}");
             return Err(Error::Argument(reason));
         }
-        let mut times = Vec::new();
-        for segment in self.segments(schedule, true)? {
-            match segment {
-                Segment::Cpu(calls) => {
-                    let mut spans = vec![Duration::ZERO; calls.len()];
-                    self.run_timed(&calls, lengths, Some(&mut spans));
-                    times.extend(calls.iter().map(|call| call.kernel).zip(spans));
-                }
-                Segment::Gpu(gpu, recording) => {
-                    self.gpus[gpu].run(&recording, lengths, &|_| true, None)?;
-                    times.extend(recording.times()?);
-                }
-            }
-        }
         self.lengths.copy_from_slice(lengths);
-        Ok(times)
+        let request = Request {
+            lengths,
+            wanted: &|_| true,
+            canceller: None,
+        };
+        let mut prepared = Prepared::new(self, schedule, true)?;
+        prepared.run(&self.executable.0, &mut self.gpus, &request)?;
+        prepared.times(self.plan(), schedule)
     }
 
     /// An entry of [`Plan::states`], in the layout that this program keeps it in.
@@ -205,7 +194,7 @@ impl Context {
     fn prepared_schedule(&mut self, lengths: &[usize]) -> Result<usize, Error> {
         let index = self.schedule(lengths)?;
         if self.prepared[index].is_none() {
-            self.prepared[index] = Some(self.segments(index, false)?);
+            self.prepared[index] = Some(Prepared::new(self, index, false)?);
         }
         Ok(index)
     }
@@ -217,88 +206,18 @@ impl Context {
     ) -> Result<(), Error> {
         let index = self.prepared_schedule(lengths)?;
         self.lengths.copy_from_slice(lengths);
-        for segment in self.prepared[index].iter().flatten() {
-            match segment {
-                Segment::Cpu(calls) => self.run_calls(calls, lengths)?,
-                Segment::Gpu(gpu, recording) => {
-                    let result =
-                        self.gpus[*gpu].run(recording, lengths, wanted, self.canceller.as_ref());
-                    if let Err(Error::Vulkan(_)) = result {
-                        // The session may record differently now.
-                        self.prepared.fill_with(|| None);
-                        return result;
-                    }
-                    result?
-                }
-            }
+        let request = Request {
+            lengths,
+            wanted,
+            canceller: self.canceller.as_ref(),
+        };
+        let prepared = self.prepared[index].as_mut().expect("it has been prepared");
+        let result = prepared.run(&self.executable.0, &mut self.gpus, &request);
+        if let Err(Error::Vulkan(_)) = result {
+            // The session may record differently now.
+            self.prepared.fill_with(|| None);
         }
-        Ok(())
-    }
-
-    fn run_calls(&self, calls: &[cpu::Call], lengths: &[usize]) -> Result<(), Error> {
-        let together = self.canceller.as_ref().map_or(usize::MAX, |_| 1);
-        for calls in calls.chunks(together) {
-            self.canceller.iter().try_for_each(Canceller::check)?;
-            self.run_timed(calls, lengths, None);
-        }
-        Ok(())
-    }
-
-    fn run_timed(&self, calls: &[cpu::Call], lengths: &[usize], times: Option<&mut [Duration]>) {
-        let loaded = &*self.executable.0;
-        // SAFETY: `segments` gave the calls the buffers that the plan has for a bucket which holds
-        // these lengths, and the callers borrow those buffers mutably.
-        unsafe { loaded.kernels.run(&loaded.threads, calls, lengths, times) }
-    }
-
-    fn segments(&self, schedule: usize, timed: bool) -> Result<Vec<Segment>, Error> {
-        let program = &self.executable.0.program;
-        let schedule = &program.plan.schedules[schedule];
-        let mut current = Device::Cpu;
-        let mut device = |step: &Step| {
-            current = match *step {
-                Step::Run { kernel, .. } => program.plan.kernels[kernel].device,
-                Step::Transfer { from, to } => schedule.buffers[from]
-                    .device
-                    .max(schedule.buffers[to].device),
-                Step::Barrier => current,
-            };
-            current
-        };
-        let devices: Vec<Device> = schedule.steps.iter().map(&mut device).collect();
-        let mut rest = &schedule.steps[..];
-        let segment = |run: &[Device]| {
-            let steps = rest.split_off(..run.len()).unwrap_or_default();
-            let Device::Vulkan(gpu) = run[0] else {
-                let calls = steps.iter().filter_map(|step| self.call(schedule, step));
-                return Ok(Segment::Cpu(calls.collect()));
-            };
-            let host = |buffer: &Buffer| self.address(buffer);
-            let recording = self.gpus[gpu].record(program, schedule, steps, &host, timed)?;
-            Ok(Segment::Gpu(gpu, recording))
-        };
-        devices.chunk_by(|a, b| a == b).map(segment).collect()
-    }
-
-    fn call(&self, schedule: &Schedule, step: &Step) -> Option<cpu::Call> {
-        let Step::Run {
-            kernel,
-            arguments,
-            workspace,
-            counters,
-        } = step
-        else {
-            return None;
-        };
-        let address = |place: Option<&usize>| {
-            place.map_or(null_mut(), |&place| self.address(&schedule.buffers[place]))
-        };
-        Some(cpu::Call {
-            kernel: *kernel,
-            arguments: std::array::from_fn(|slot| address(arguments.get(slot))),
-            workspace: address(workspace.as_ref()),
-            counters: address(counters.as_ref()),
-        })
+        result
     }
 
     fn address(&self, buffer: &Buffer) -> *mut u8 {
@@ -306,6 +225,7 @@ impl Context {
             Home::Input(index) => self.host.inputs[index].address(),
             Home::Output(index) => self.host.outputs[index].address(),
             Home::State(index) => self.host.states[index].address(),
+            Home::Shared(index) => self.host.shared[index].address(),
             Home::Scratch(offset) => self.host.scratch.address().wrapping_add(offset),
             Home::Counters(offset) => self.host.counters.address().wrapping_add(offset),
             Home::Constant(index) => {

@@ -40,7 +40,11 @@ pub fn dot(plan: &Plan) -> String {
         .map(|first| rows(plan, first))
         .unwrap_or_default();
     let mut text = "digraph plan {\n  node [shape=box, style=\"filled,rounded\"]\n".to_string();
-    for (index, row) in rows.iter().enumerate() {
+    for (index, row) in rows
+        .iter()
+        .enumerate()
+        .filter(|(_, row)| row.kind != "wait")
+    {
         let label = format!("{} {}\n{}\n{}", row.device, row.kind, row.work, row.names);
         let label = label
             .trim()

@@ -5,11 +5,11 @@ use super::size;
 use super::summary::{dispatches, names};
 use crate::ir::{Device, Place, Plan, Schedule, Step};
 
-/// A dispatch or a transfer.
+/// A dispatch, a transfer or a wait.
 pub(super) struct Row {
     /// Where it runs, or where a transfer ends.
     pub device: Device,
-    /// Its entry of [`Plan::kernels`], unless it is a transfer.
+    /// Its entry of [`Plan::kernels`], if it is a dispatch.
     pub kernel: Option<usize>,
     pub kind: &'static str,
     pub work: String,
@@ -26,7 +26,7 @@ pub(super) struct Row {
 pub(super) fn rows(plan: &Plan, schedule: &Schedule) -> Vec<Row> {
     let mut rows: Vec<Row> = Vec::new();
     let mut dispatches = dispatches(plan, schedule).into_iter();
-    for step in &schedule.steps {
+    for (index, step) in schedule.steps.iter().enumerate() {
         match *step {
             Step::Run {
                 kernel,
@@ -77,6 +77,26 @@ pub(super) fn rows(plan: &Plan, schedule: &Schedule) -> Vec<Row> {
                         .join(" "),
                     reads: vec![from],
                     writes: vec![to],
+                    barrier: false,
+                });
+            }
+            Step::Wait { step } => {
+                let gpu = plan.device(schedule, &schedule.steps[step]);
+                let later = schedule.steps[step + 1..index].iter();
+                let later = later.filter(|later| plan.device(schedule, later) == gpu);
+                let gpu = gpu.unwrap_or(Device::Cpu);
+                rows.push(Row {
+                    device: Device::Cpu,
+                    kernel: None,
+                    kind: "wait",
+                    work: match later.count() {
+                        0 => format!("for {gpu}"),
+                        count => format!("for {gpu}, but for its last {count}"),
+                    },
+                    how: None,
+                    names: String::new(),
+                    reads: Vec::new(),
+                    writes: Vec::new(),
                     barrier: false,
                 });
             }

@@ -46,6 +46,7 @@ pub struct Counts {
 impl Summary {
     /// Adds up `plan`.
     pub fn new(plan: &Plan) -> Self {
+        let shared: usize = plan.shared_bytes().iter().sum();
         let device = |device: Device| {
             let constants = plan.constants.iter().filter(|c| c.device == device);
             let states = plan.states.iter().filter(|state| state.device == device);
@@ -57,7 +58,8 @@ impl Summary {
                 },
                 weights_bytes: constants.map(|constant| constant.bytes).sum(),
                 state_bytes: states.map(|state| state.ty.bytes()).sum(),
-                scratch_bytes: plan.scratch_bytes(device),
+                scratch_bytes: plan.scratch_bytes(device)
+                    + usize::from(device == Device::Cpu) * shared,
             }
         };
         let counts = |schedule: Option<_>| schedule.map(|s| Counts::new(plan, s));
@@ -96,6 +98,7 @@ impl Counts {
                 }
                 Step::Transfer { .. } => counts.transfers += 1,
                 Step::Barrier => counts.barriers += 1,
+                Step::Wait { .. } => {}
             }
         }
         counts
@@ -183,7 +186,7 @@ pub(super) fn names<'p>(plan: &'p Plan, schedule: &Schedule, place: Place) -> Ve
             Recipe::Decoded(name, _) => vec![name],
             Recipe::Packed(matrix) => matrix.lanes.iter().map(|rows| &*rows.weight).collect(),
         },
-        Home::Scratch(_) | Home::Counters(_) => Vec::new(),
+        Home::Scratch(_) | Home::Counters(_) | Home::Shared(_) => Vec::new(),
     }
 }
 

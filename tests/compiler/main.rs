@@ -21,6 +21,7 @@ mod tolerance;
 
 // The tables.
 mod attention;
+mod devices;
 mod matmul;
 mod ops;
 mod placement;

@@ -5,7 +5,8 @@ use std::mem::discriminant;
 use std::ops::Range;
 
 use tensorkiln_ir::{
-    Body, Device, Expr, ExprId, Home, Kernel, Place, Plan, Reduction, Schedule, Slot, Step, Store,
+    Body, Buffer, Device, Expr, ExprId, Home, Kernel, Place, Plan, Reduction, Schedule, Slot, Step,
+    Store,
 };
 
 /// Everything that is wrong with `plan`.
@@ -15,12 +16,14 @@ pub fn faults(plan: &Plan) -> Vec<String> {
         let mut walk = Walk {
             plan,
             schedule,
+            device: None,
             since_barrier: Vec::new(),
+            in_flight: Vec::new(),
             written: HashSet::new(),
             overwritten: HashMap::new(),
         };
         for (index, step) in schedule.steps.iter().enumerate() {
-            if let Err(fault) = walk.step(step) {
+            if let Err(fault) = walk.step(index, step) {
                 faults.push(format!(
                     "plan {:?}, step {index}: {fault}",
                     schedule.bucket.0
@@ -82,8 +85,12 @@ struct Access {
 struct Walk<'p> {
     plan: &'p Plan,
     schedule: &'p Schedule,
-    /// The accesses of steps that may still be running.
+    /// The device of the current segment.
+    device: Option<Device>,
+    /// The accesses of its steps that may still be running.
     since_barrier: Vec<Access>,
+    /// Those of GPUs to the host's memory that the host has not waited for, with their steps.
+    in_flight: Vec<(Device, usize, Access)>,
     written: HashSet<Place>,
     /// Buffers whose memory another buffer has taken.
     overwritten: HashMap<Place, Place>,
@@ -124,10 +131,17 @@ impl Walk<'_> {
         let buffers = &self.schedule.buffers;
         let mut accesses = Vec::new();
         match step {
-            Step::Barrier => {}
+            Step::Barrier | Step::Wait { .. } => {}
             &Step::Transfer { from, to } => {
                 if self.range(from).len() > self.range(to).len() {
                     return Err(format!("buffer {from} does not fit in {to}"));
+                }
+                let mapped = |place: &&Place| {
+                    use Home::{Input, Output, Shared};
+                    matches!(buffers[**place].home, Input(_) | Output(_) | Shared(_))
+                };
+                if [from, to].iter().filter(mapped).count() != 1 {
+                    return Err("is not between a GPU and host memory that it reaches".into());
                 }
                 accesses = vec![access(from, false, None), access(to, true, None)];
             }
@@ -155,10 +169,13 @@ impl Walk<'_> {
                     }
                     accesses.extend(place.map(|place| access(place, true, None)));
                 }
-                if accesses
-                    .iter()
-                    .any(|a| buffers[a.place].device != selected.device)
-                {
+                let in_place =
+                    selected.device == Device::Vulkan(0) && self.plan.target.gpus[0].unified;
+                let reaches = |buffer: Buffer| {
+                    buffer.device == selected.device
+                        || (in_place && matches!(buffer.home, Home::Shared(_)))
+                };
+                if !accesses.iter().all(|a| reaches(buffers[a.place])) {
                     return Err("names a buffer of another device".into());
                 }
             }
@@ -166,9 +183,29 @@ impl Walk<'_> {
         Ok(accesses)
     }
 
-    fn step(&mut self, step: &Step) -> Result<(), String> {
-        if *step == Step::Barrier {
+    fn device(&self, step: &Step) -> Option<Device> {
+        match step {
+            Step::Run { kernel, .. } => Some(self.plan.kernels[*kernel].device),
+            Step::Transfer { from, to } => [from, to]
+                .map(|&place| self.schedule.buffers[place].device)
+                .into_iter()
+                .find(|&device| device != Device::Cpu),
+            Step::Barrier | Step::Wait { .. } => None,
+        }
+    }
+
+    fn step(&mut self, position: usize, step: &Step) -> Result<(), String> {
+        let device = self.device(step);
+        if std::mem::replace(&mut self.device, device) != device {
             self.since_barrier.clear();
+        }
+        if let Step::Wait { step } = *step {
+            let awaited = self.schedule.steps[..position].get(step);
+            let Some(gpu @ Device::Vulkan(_)) = awaited.and_then(|step| self.device(step)) else {
+                return Err("waits for no earlier step of a GPU".into());
+            };
+            self.in_flight
+                .retain(|&(device, at, _)| device != gpu || at > step);
         }
         let accesses = self.accesses(step)?;
         let verdict = (0..accesses.len()).try_for_each(|index| self.access(step, &accesses, index));
@@ -180,6 +217,11 @@ impl Walk<'_> {
             self.overwritten
                 .extend(lost.into_iter().map(|other| (other, place)));
             self.written.insert(place);
+        }
+        if let Some(gpu @ Device::Vulkan(_)) = device {
+            let on_host = |a: &&Access| self.schedule.buffers[a.place].device == Device::Cpu;
+            let flying = accesses.iter().filter(on_host).map(|&a| (gpu, position, a));
+            self.in_flight.extend(flying);
         }
         self.since_barrier.extend(accesses);
         verdict
@@ -194,7 +236,7 @@ impl Walk<'_> {
         if written && matches!(home, Home::Input(_) | Home::Constant(_)) {
             return Err(format!("writes to {home:?}"));
         }
-        if !written && matches!(home, Home::Scratch(_) | Home::Output(_)) {
+        if !written && matches!(home, Home::Scratch(_) | Home::Output(_) | Home::Shared(_)) {
             if !self.written.contains(&place) {
                 return Err(format!("buffer {place} is read before it is written"));
             }
@@ -206,6 +248,12 @@ impl Walk<'_> {
             return Err(format!(
                 "no barrier between buffers {} and {place}",
                 other.place
+            ));
+        }
+        let mut others = self.in_flight.iter().filter(|o| Some(o.0) != self.device);
+        if let Some((gpu, ..)) = others.find(|other| self.conflict(other.2, access)) {
+            return Err(format!(
+                "no wait for {gpu}, which may be using buffer {place}"
             ));
         }
         for &other in accesses[..index]

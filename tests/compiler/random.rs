@@ -3,10 +3,13 @@
 use rand::RngExt;
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
-use tensorkiln_ir::{Builder, DType, Dim, Function, Pairing, Reducer, Tensor, Type};
+use tensorkiln_ir::{
+    Builder, DType, Dim, Function, Gpu, Op, Pairing, Reducer, Target, Tensor, Type,
+};
 
 use crate::case::{Case, input, linear, seeded, vector, weight_types};
 use crate::harness::{check_on, full};
+use crate::plan;
 use crate::targets::{GPU, MACHINES, Machine, REDUCTIONS};
 
 const ROWS: usize = 9;
@@ -215,5 +218,51 @@ fn random_graphs() {
         let mut machines = vec![cpus[random.random_range(0..cpus.len())].clone()];
         machines.extend(gpu(&mut random).filter(|_| seed < on_gpu));
         [true, false].map(|fuse| (case(seed, fuse), machines.clone()))
+    }));
+}
+
+/// Two versions of `gpu`, which each refuse some of a case's weights. The CPU gets what both do.
+fn scattered(case: &Case, gpu: &Gpu, random: &mut StdRng) -> Vec<Gpu> {
+    let plan = tensorkiln::lower(
+        &case.graph,
+        &Target::built_in("h100").unwrap(),
+        &case.options,
+    );
+    let plan = plan.unwrap();
+    let dispatches = tensorkiln::dispatches(&plan, &plan.schedules[0]);
+    let is_read = |name: &&String| dispatches.iter().any(|d| d.reads.contains(&name.as_str()));
+    let weights = case.graph.nodes.iter().filter_map(|node| match &node.op {
+        Op::Weight { name } => Some(name),
+        _ => None,
+    });
+    let patterns = Vec::from_iter(weights.filter(is_read).map(|name| format!("^{name}$")));
+    let version = |_| Gpu {
+        unified: random.random(),
+        without: Vec::from_iter(patterns.iter().filter(|_| random.random()).cloned()),
+        barrier_nanoseconds: 0,
+        ..gpu.clone()
+    };
+    (0..2).map(version).collect()
+}
+
+#[test]
+fn random_graphs_over_three_devices() {
+    let (mut target, mut busy) = (Target::built_in("h100").unwrap(), Vec::new());
+    let h100 = target.gpus[0].clone();
+    for seed in 0..if full() { 3000 } else { 300 } {
+        let case = case(seed, seed % 3 > 0);
+        target.gpus = scattered(&case, &h100, &mut seeded(seed));
+        let plan = tensorkiln::lower(&case.graph, &target, &case.options).unwrap();
+        assert_eq!(plan::faults(&plan), [""; 0], "{}", case.name);
+        if (target.devices()).all(|device| plan.kernels.iter().any(|k| k.device == device)) {
+            busy.push((seed, case));
+        }
+    }
+    assert!(busy.len() >= 20, "only {} graphs use them all", busy.len());
+    let Some((_, gpu)) = &*GPU else { return };
+    busy.truncate(if full() { 100 } else { 2 });
+    check_on(busy.into_iter().map(|(seed, case)| {
+        let gpus = scattered(&case, gpu, &mut seeded(seed));
+        (case, vec![Machine::with_gpus("three-devices", gpus)])
     }));
 }

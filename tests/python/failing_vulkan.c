@@ -1,7 +1,7 @@
 /* Stands in for the Vulkan loader at REAL_LOADER. It makes call number FAIL_AT fail, and at exit
- * writes to REPORT the name of that call, the number of objects that were never destroyed, the
- * number of command buffers that were recorded, the MiB that were allocated and not imported, and
- * the KiB of all copies that were recorded.
+ * writes to REPORT, as JSON: the name of that call, the number of calls that can fail, the number
+ * of objects that were never destroyed, the bytes that were allocated and not imported, the bytes
+ * of all copies that were recorded, and how often each function was called.
  * With KIND set, every device claims to be of that VkPhysicalDeviceType, and to have its first heap
  * twice. It lacks the extension that WITHOUT names. */
 
@@ -39,7 +39,7 @@ enum { OUT_OF_HOST_MEMORY = -1, OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4 };
 typedef int (*Function)(PARAMETERS);
 typedef void *(*Finder)(void *, const char *);
 
-static atomic_int calls, alive, recorded;
+static atomic_int calls, alive;
 static atomic_long allocated, copied;
 static const char *failed = "none";
 
@@ -77,7 +77,6 @@ static int call(Function real, const char *name, int error, int objects, PARAMET
         return error;
     }
     alive += objects;
-    recorded += !strcmp(name, "EndCommandBuffer");
     if (!strcmp(name, "AllocateMemory")) allocated += own_bytes(b);
     if (!strcmp(name, "CmdCopyBuffer")) copied += ((long *)e)[2];
     int result = real(a, b, c, d, e, f);
@@ -87,10 +86,21 @@ static int call(Function real, const char *name, int error, int objects, PARAMET
 
 #define WRAPPER(name, error, objects)                                      \
     static Function real_##name;                                           \
+    static atomic_int count_##name;                                        \
     static int name(PARAMETERS) {                                          \
+        count_##name++;                                                    \
         return call(real_##name, #name, error, objects, a, b, c, d, e, f); \
     }
 FUNCTIONS(WRAPPER)
+
+/* It has ten parameters, of which the last four are on the stack. */
+#define MORE void *g, void *h, void *i, void *j
+static void (*real_barrier)(PARAMETERS, MORE);
+static atomic_int barriers;
+static void barrier(PARAMETERS, MORE) {
+    barriers++;
+    real_barrier(a, b, c, d, e, f, g, h, i, j);
+}
 
 static void (*real_properties)(void *, int *);
 static void other_properties(void *device, int *properties) {
@@ -118,6 +128,7 @@ static void *wrap(const char *wanted, void *found) {
 #define REPLACE(name, error, objects) \
     if (found && !strcmp(wanted, "vk" #name)) return real_##name = found, name;
     FUNCTIONS(REPLACE)
+    if (found && !strcmp(wanted, "vkCmdPipelineBarrier")) return real_barrier = found, barrier;
     if (found && !strcmp(wanted, "vkGetDeviceProcAddr"))
         return find_for_device = found, get_device_address;
     if (found && getenv("KIND") && !strcmp(wanted, "vkGetPhysicalDeviceProperties"))
@@ -138,6 +149,10 @@ void *vkGetInstanceProcAddr(void *instance, const char *wanted) {
 
 __attribute__((destructor)) static void report(void) {
     FILE *file = fopen(getenv("REPORT"), "w");
-    fprintf(file, "%s %d %d %ld %ld", failed, alive, recorded, allocated >> 20, copied >> 10);
+    fprintf(file, "{\"failed\": \"%s\", \"calls\": %d, \"alive\": %d", failed, calls, alive);
+#define COUNT(name, error, objects) fprintf(file, ", \"" #name "\": %d", count_##name);
+    FUNCTIONS(COUNT)
+    fprintf(file, ", \"CmdPipelineBarrier\": %d", barriers);
+    fprintf(file, ", \"allocated\": %ld, \"copied\": %ld}", allocated, copied);
     fclose(file);
 }

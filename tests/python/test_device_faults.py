@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import json
 import os
 import subprocess
 import tomllib
@@ -69,24 +70,28 @@ def variables(tmp_path):
     }
 
 
-def test_auto_takes_a_card_and_leaves_it_if_it_fails(evaluate, variables, tmp_path):
+def report(variables):
+    return json.loads(Path(variables["REPORT"]).read_text())
+
+
+def test_auto_takes_a_card_and_leaves_it_if_it_fails(evaluate, variables):
     variables |= DISCRETE
     assert "takes vulkan:0" in attempt("devices", env=os.environ | variables).stdout
     for number in range(1, 40):
         result = evaluate("auto", variables | {"FAIL_AT": str(number)})
-        if (tmp_path / "report").read_text().startswith("AllocateMemory"):
+        if report(variables)["failed"] == "AllocateMemory":
             break
     assert result.returncode == 0 and "since the GPU failed: out of memory" in result.stderr
 
 
-def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables, tmp_path):
+def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables):
     # A card takes the most calls, since its weights are staged.
     variables |= DISCRETE
     refused = set()
     for number in itertools.count(1):
         result = evaluate("vulkan", variables | {"FAIL_AT": str(number)})
-        call, alive, *_ = (tmp_path / "report").read_text().split()
-        assert alive == "0", f"call {number}, {call}"
+        call = report(variables)["failed"]
+        assert report(variables)["alive"] == 0, f"call {number}, {call}"
         if call == "none":
             break
         if result.returncode:
@@ -97,23 +102,35 @@ def test_each_call_of_a_load_and_a_run_may_fail(evaluate, variables, tmp_path):
 
 @pytest.fixture
 def chain(tmp_path):
-    """Runs four layers, which keep their input, on a GPU with one figure changed."""
-    lines = ['%0 = input name="x" : f32[1024, 256]', '%w = weight name="w" : f32[256, 256]']
-    lines += [f"%{layer + 1} = matmul %{layer} %w" for layer in range(4)]
-    (tmp_path / "graph.txt").write_text("\n".join([*lines, 'output "y" = %4']))
-    x = np.arange(1024 * 256).reshape(1024, 256) % 7
-    np.save(tmp_path / "x.npy", x)
-    np.save(tmp_path / "w.npy", np.eye(256))
-    arguments = ["eval", "graph.txt", "--input=x=x.npy", "--weight=w=w.npy", "-o", "."]
+    """Runs layers that keep their input, on a GPU with some figures changed.
 
-    def run(figure, variables):
-        cpu = kiln("devices", "--toml", "--device=cpu").replace("gpus = []", "")
-        (tmp_path / "gpu.toml").write_text(f"{cpu}\n[[gpus]]\n{figure}")
-        options = dict(cwd=tmp_path, env=os.environ | variables)
-        result = attempt(*arguments, "--device=vulkan", "--target=gpu.toml", **options)
-        assert result.returncode == 0, result.stderr
-        np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), x)
-        return result.stderr
+    The layers take the weights `even` and `odd` in turn.
+    """
+    cpu = kiln("devices", "--toml", "--device=cpu").replace("gpus = []", "")
+    np.save(tmp_path / "w.npy", np.eye(256))
+    arguments = ["eval", "graph.txt", "--input=x=x.npy", "-o", "."]
+    arguments += [
+        "--weight=even=w.npy",
+        "--weight=odd=w.npy",
+        "--device=vulkan",
+        "--target=gpu.toml",
+    ]
+
+    def run(figures, variables, layers=4, rows=1024):
+        lines = [f'%0 = input name="x" : f32[{rows}, 256]']
+        names = ["even", "odd"]
+        lines += [f'%{name} = weight name="{name}" : f32[256, 256]' for name in names]
+        lines += [f"%{layer + 1} = matmul %{layer} %{names[layer % 2]}" for layer in range(layers)]
+        (tmp_path / "graph.txt").write_text("\n".join([*lines, f'output "y" = %{layers}']))
+        x = np.arange(rows * 256).reshape(rows, 256) % 7
+        np.save(tmp_path / "x.npy", x)
+        (tmp_path / "gpu.toml").write_text(f"{cpu}\n[[gpus]]\n{figures}")
+        result = attempt(*arguments, cwd=tmp_path, env=os.environ | variables, timeout=60)
+        if variables.get("FAIL_AT", "0") == "0":
+            assert result.returncode == 0, result.stderr
+        if result.returncode == 0:
+            np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), x)
+        return result
 
     return run
 
@@ -123,16 +140,48 @@ def chain(tmp_path):
     [("max_buffer = 65536", "the largest has 64 KiB"), ("memory = 65536", "MiB needed")],
 )
 def test_what_a_gpu_cannot_hold_runs_on_the_cpu_with_one_line(chain, figure, reason):
-    [line] = chain(figure, {}).splitlines()
+    [line] = chain(figure, {}).stderr.splitlines()
     assert "vulkan:0" in line and reason in line
 
 
-def test_a_slow_gpu_gets_more_and_shorter_submissions(chain, variables, tmp_path):
+def test_a_slow_gpu_gets_more_and_shorter_submissions(chain, variables):
     def submissions(gigaflops):
         chain(f"gigaflops = {gigaflops}", variables)
-        return int((tmp_path / "report").read_text().split()[2])
+        return report(variables)["QueueSubmit"]
 
     assert submissions(1) > submissions(10_000)
+
+
+SPLIT = 'without = ["odd"]\nbarrier_nanoseconds = 0\n'
+
+
+@pytest.mark.parametrize(
+    ("figure", "device", "copies", "barriers"),
+    [("unified = false", DISCRETE, 2, 3), ("unified = true", INTEGRATED, 0, 1)],
+    ids=["card", "unified"],
+)
+def test_the_calls_of_one_trip_to_a_gpu(chain, figure, device, copies, barriers, variables):
+    chain(SPLIT + figure, variables | device, layers=13, rows=4)
+    fewer = report(variables)
+    chain(SPLIT + figure, variables | device, layers=15, rows=4)
+    more = report(variables)
+    added = {name: more[name] - fewer[name] for name in more if more[name] != fewer[name]}
+    del added["calls"]
+    recorded = ["AllocateCommandBuffers", "BeginCommandBuffer", "EndCommandBuffer"]
+    expected = dict.fromkeys([*recorded, "QueueSubmit", "WaitSemaphores"], 1)
+    expected |= {"CmdCopyBuffer": copies, "copied": 4096 * copies, "CmdPipelineBarrier": barriers}
+    assert added == {name: count for name, count in expected.items() if count}
+
+
+def test_a_split_run_may_fail_at_each_submission_and_wait(chain, variables):
+    variables |= DISCRETE
+    chain(SPLIT, variables, rows=4)
+    # The run's two trips make the last calls that can fail.
+    last = report(variables)["calls"]
+    for number, call in enumerate(2 * ["QueueSubmit", "WaitSemaphores"], last - 3):
+        result = chain(SPLIT, variables | {"FAIL_AT": str(number)}, rows=4)
+        assert (report(variables)["failed"], report(variables)["alive"]) == (call, 0)
+        assert result.returncode == 1 and "lost" in result.stderr, result.stderr
 
 
 @pytest.mark.parametrize(
@@ -156,8 +205,8 @@ def test_only_a_card_copies_weights_and_ports(device, allocates, copies, variabl
     arguments = ["eval", "graph.txt", "--input=x=x.npy", "--weight=w=w.npy", "-o", "."]
     kiln(*arguments, cwd=tmp_path, env=os.environ | variables | device)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy")[0], np.arange(4096))
-    *_, allocated, copied = (tmp_path / "report").read_text().split()
-    assert (int(allocated) // 64, int(copied)) == (allocates, copies * (65536 + 3 * 16))
+    allocated, copied = report(variables)["allocated"] >> 26, report(variables)["copied"] >> 10
+    assert (allocated, copied) == (allocates, copies * (65536 + 3 * 16))
 
 
 def described(variables):

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ash::vk;
 use tensorkiln_ir::{Body, Device, Home, Port, Step};
 
-use super::{Context, Segment};
+use super::Context;
+use super::scheduler::{Prepared, run_calls};
 use crate::Error;
 
 /// Copying fewer bytes than this is quicker than finding out whether they need to be copied.
@@ -58,10 +59,8 @@ impl Context {
             lengths,
             outputs.iter().map(|slice| slice.len()),
         )?;
-        let calls = match self.prepared[index].as_deref() {
-            Some([Segment::Cpu(calls)]) => &calls[..],
-            _ => &[],
-        };
+        let prepared = self.prepared[index].as_ref();
+        let calls = prepared.map_or(&[][..], Prepared::only_calls);
         // Only generated code is known to need no alignment, and to stay inside its buffers.
         let borrows = |own: *mut u8, room: usize, slice: &[u8]| {
             let mut users = calls.iter().filter(|call| call.arguments.contains(&own));
@@ -99,7 +98,8 @@ impl Context {
             self.run(lengths)?;
         } else {
             self.lengths.copy_from_slice(lengths);
-            self.run_calls(&self.patched, lengths)?;
+            let canceller = self.canceller.as_ref();
+            run_calls(&self.executable.0, &self.patched, lengths, canceller, None)?;
         }
         for (memory, slice) in self.host.outputs.iter().zip(outputs) {
             let mut arguments = self.patched.iter().flat_map(|call| call.arguments);
@@ -140,7 +140,7 @@ impl Context {
                     let device = schedule.buffers[*end].device;
                     device <= Device::Vulkan(0) || !(is_port(from) || is_port(to))
                 }),
-                Step::Barrier => true,
+                Step::Barrier | Step::Wait { .. } => true,
             })
         });
         let session = self.gpus.first_mut().filter(|_| only_transferred);

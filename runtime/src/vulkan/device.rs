@@ -44,8 +44,8 @@ type Destroy<T> = unsafe fn(&ash::Device, T, Option<&vk::AllocationCallbacks<'_>
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        // SAFETY: the handle is of this device, and every submission is waited for before the call
-        // that made it returns.
+        // SAFETY: the handle is of this device, and every submission is waited for before the run
+        // or the copy that made it returns.
         unsafe { (self.destroy)(&self.device.raw, self.raw, None) }
     }
 }
@@ -266,6 +266,8 @@ pub(super) struct Timeline {
     queue: Queue,
     semaphore: Owned<vk::Semaphore>,
     submitted: u64,
+    /// How many of them are known to be finished.
+    finished: u64,
 }
 
 impl Timeline {
@@ -279,16 +281,13 @@ impl Timeline {
             queue: queue.clone(),
             semaphore: device.own(semaphore, ash::Device::destroy_semaphore),
             submitted: 0,
+            finished: 0,
         })
     }
 
-    /// Submits each finished command buffer on its own, and waits for all, even if one fails.
-    pub(super) fn run(
-        &mut self,
-        buffers: impl IntoIterator<Item = vk::CommandBuffer>,
-    ) -> Result<(), Error> {
-        let mut buffers = buffers.into_iter();
-        self.during(|timeline| buffers.try_for_each(|commands| timeline.submit(commands)))
+    /// Submits a finished command buffer, and waits for it.
+    pub(super) fn run(&mut self, commands: vk::CommandBuffer) -> Result<(), Error> {
+        self.during(|timeline| timeline.submit(commands).map(drop))
     }
 
     /// Waits for all that `work` submits, even if it fails.
@@ -300,8 +299,9 @@ impl Timeline {
         self.wait(0).and(submitted).and_then(|()| validated())
     }
 
-    /// Only for the work of [`during`](Self::during).
-    pub(super) fn submit(&mut self, commands: vk::CommandBuffer) -> Result<(), Error> {
+    /// Submits a finished command buffer, and gives the count that it ends with. The caller waits
+    /// for it before the buffer, or anything that it uses, is used again or freed.
+    pub(super) fn submit(&mut self, commands: vk::CommandBuffer) -> Result<u64, Error> {
         let (commands, semaphores, values) =
             ([commands], [self.semaphore.raw], [self.submitted + 1]);
         let mut timeline =
@@ -316,23 +316,25 @@ impl Timeline {
             .raw
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the queue is locked, and `during` waits before the buffer is used again or freed.
+        // SAFETY: the queue is locked, and the caller waits in time.
         unsafe { device.raw.queue_submit(*queue, &[info], vk::Fence::null()) }?;
         self.submitted += 1;
-        Ok(())
+        Ok(self.submitted)
     }
 
     /// Waits for all but the `latest` submissions.
-    pub(super) fn wait(&self, latest: u64) -> Result<(), Error> {
+    pub(super) fn wait(&mut self, latest: u64) -> Result<(), Error> {
+        self.reach(self.submitted.saturating_sub(latest))
+    }
+
+    /// Waits for this many submissions.
+    pub(super) fn reach(&mut self, count: u64) -> Result<(), Error> {
         let (device, start) = (&self.semaphore.device, Instant::now());
-        let (semaphores, values) = (
-            [self.semaphore.raw],
-            [self.submitted.saturating_sub(latest)],
-        );
+        let (semaphores, values) = ([self.semaphore.raw], [count]);
         let info = vk::SemaphoreWaitInfo::default()
             .semaphores(&semaphores)
             .values(&values);
-        loop {
+        while self.finished < count {
             // Polling would take a core from a driver that computes on the CPU.
             let polls = device.info.kind != super::Kind::Software && start.elapsed() < POLLING;
             // SAFETY: the semaphore is a timeline of this device.
@@ -342,8 +344,9 @@ impl Timeline {
                     .wait_semaphores(&info, if polls { 0 } else { u64::MAX })
             } {
                 Err(vk::Result::TIMEOUT) => std::hint::spin_loop(),
-                done => return Ok(done?),
+                done => self.finished = done.map(|()| count)?,
             }
         }
+        Ok(())
     }
 }

@@ -9,7 +9,8 @@
 //! | `host` | a device that the host application made |
 //! | `buffer`, `mover` | memory; copies to and from it outside a run |
 //! | `resident` | what contexts share: weights and pipelines |
-//! | `session`, `recording` | a context's memory, and its command buffers |
+//! | `session` | a context's memory |
+//! | `recorder`, `recording` | writes a schedule's command buffers; submits them |
 //! | `chain` | which barriers can be left out |
 
 mod bfloat16;
@@ -20,6 +21,7 @@ mod host;
 mod instance;
 mod mover;
 mod probe;
+mod recorder;
 mod recording;
 mod resident;
 mod session;

@@ -81,9 +81,9 @@ impl Mover {
         for offset in (0..from.bytes).step_by(PIECE) {
             let length = PIECE.min(from.bytes - offset);
             self.timeline
-                .run([record(&self.pool, self.computes, |commands| {
+                .run(record(&self.pool, self.computes, |commands| {
                     Spot(from, offset).copy_to(Spot(&self.staging, 0), length, commands);
-                })?])?;
+                })?)?;
             bytes.extend_from_slice(&self.staging.mapped()[..length]);
         }
         Ok(bytes)
@@ -94,8 +94,7 @@ impl Mover {
         buffers: impl Iterator<Item = &'b Buffer>,
     ) -> Result<(), Error> {
         let clear = |commands| buffers.for_each(|buffer| buffer.clear(commands));
-        self.timeline
-            .run([record(&self.pool, self.computes, clear)?])
+        self.timeline.run(record(&self.pool, self.computes, clear)?)
     }
 }
 

@@ -43,7 +43,7 @@ pub(crate) struct Resident {
     pub(super) name: ir::Device,
     pub(super) layout: Owned<vk::PipelineLayout>,
     subgroup: Option<usize>,
-    /// Whether contexts keep their inputs and outputs in its memory. Only one GPU can have them.
+    /// Whether its kernels use a context's inputs and outputs in place. Only one GPU can have them.
     pub(super) holds_ports: bool,
     /// The size of a scratch buffer.
     pub(super) span: usize,

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use tensorkiln_ir::{self as ir, Home, Place, Plan, Schedule, Step};
 
+use super::Resident;
 use super::buffer::{Buffer, Spot};
 use super::device::Timeline;
 use super::mover::Mover;
-use super::{Recording, Resident};
-use crate::{Canceller, Error};
+use crate::Error;
 
 pub(crate) struct Session {
     pub(super) resident: Arc<Resident>,
@@ -20,16 +20,16 @@ pub(crate) struct Session {
     pub(super) alarm: Buffer,
     /// Whether that has happened. What is recorded from then on has all its barriers.
     pub(super) stalled: bool,
-    /// The lengths, then the data of each transfer of the segment that is running.
+    /// What a run first copies to `lengths`.
     pub(super) staging: Buffer,
     /// Buffers of `span` bytes, but for the last.
     scratch: Vec<Buffer>,
     span: usize,
     counters: Buffer,
     states: HashMap<usize, Buffer>,
-    /// The inputs and outputs that its kernels and the host both use in place.
-    ports: HashMap<Home, Buffer>,
-    timeline: Timeline,
+    /// Memory that the host maps, for each of the host's buffers that this GPU uses.
+    mapped: HashMap<Home, Buffer>,
+    pub(super) timeline: Timeline,
     /// The inputs and outputs that are in the host's own buffers, at these offsets.
     pub(crate) bound: HashMap<Home, (ash::vk::Buffer, u64)>,
 }
@@ -37,34 +37,25 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn new(resident: Arc<Resident>, plan: &Plan) -> Result<Self, Error> {
         let (device, name) = (&resident.device, resident.name);
-        let elsewhere = |step: &Step| matches!(*step, Step::Run { kernel, .. } if plan.kernels[kernel].device != name);
-        let segments = (plan.schedules.iter()).flat_map(|schedule| {
-            schedule
-                .steps
-                .split(elsewhere)
-                .map(move |steps| (schedule, steps))
-        });
-        let mut ports = HashMap::new();
-        let mut staged = 0;
-        for (schedule, steps) in segments {
-            let mut bytes = 0;
-            for (host, _) in transfers(schedule, steps, name) {
-                let port = match host.home {
-                    Home::Input(index) if resident.holds_ports => &plan.inputs[index],
-                    Home::Output(index) if resident.holds_ports => &plan.outputs[index],
-                    _ => {
-                        bytes += aligned(host.bytes.bound(&schedule.bucket));
-                        continue;
-                    }
+        let (mut mapped, shared) = (HashMap::new(), plan.shared_bytes());
+        for schedule in &plan.schedules {
+            let own = |step: &&Step| plan.device(schedule, step) == Some(name);
+            for place in schedule.steps.iter().filter(own).flat_map(Step::operands) {
+                let home = schedule.buffers[place].home;
+                let bytes = match home {
+                    Home::Input(index) => plan.inputs[index].ty.bytes(),
+                    Home::Output(index) => plan.outputs[index].ty.bytes(),
+                    Home::Shared(index) => shared[index],
+                    _ => continue,
                 };
-                if let Entry::Vacant(entry) = ports.entry(host.home) {
+                if let Entry::Vacant(entry) = mapped.entry(home) {
                     // The CPU's vector loads may run past the end.
-                    entry.insert(Buffer::staging(device, port.ty.bytes() + Plan::ALIGNMENT)?);
+                    entry.insert(Buffer::staging(device, bytes + Plan::ALIGNMENT)?);
                 }
             }
-            staged = bytes.max(staged);
         }
-        let lengths = aligned(size_of::<u32>() * plan.symbols.len()) + size_of::<u32>();
+        let lengths = (size_of::<u32>() * plan.symbols.len()).next_multiple_of(Plan::ALIGNMENT);
+        let lengths = lengths + size_of::<u32>();
         let states = plan
             .states
             .iter()
@@ -79,12 +70,12 @@ impl Session {
         let session = Session {
             lengths: Buffer::local(device, lengths)?,
             alarm: Buffer::staging(device, size_of::<u32>())?,
-            staging: Buffer::staging(device, aligned(lengths) + staged)?,
+            staging: Buffer::staging(device, lengths)?,
             scratch: scratch.collect::<Result<_, _>>()?,
             span,
             counters: Buffer::local(device, plan.counter_bytes(name))?,
             states: states.collect::<Result<_, Error>>()?,
-            ports,
+            mapped,
             timeline: Timeline::new(device, &device.queue)?,
             stalled: false,
             bound: HashMap::new(),
@@ -94,26 +85,34 @@ impl Session {
             session
                 .states
                 .values()
-                .chain(session.ports.values())
+                .chain(session.mapped.values())
                 .chain(&session.scratch)
-                .chain([&session.counters]),
+                .chain([&session.counters, &session.staging, &session.alarm]),
         )?;
         Ok(session)
     }
 
-    /// Where the host sees an input or an output that this session holds.
-    pub(crate) fn port(&self, home: Home) -> Option<*mut u8> {
-        Some(Spot(self.ports.get(&home)?, 0).mapped())
+    /// Where the host sees this GPU's memory for one of the host's buffers.
+    pub(crate) fn mapped(&self, home: Home) -> Option<*mut u8> {
+        Some(Spot(self.mapped.get(&home)?, 0).mapped())
     }
 
-    /// Its copies of the ports that it holds, by their places: each is the port itself.
+    /// If its kernels use ports in place: the port that stands for each copy of one.
     pub(super) fn aliases(&self, schedule: &Schedule) -> HashMap<Place, Spot<'_>> {
-        let copies = transfers(schedule, &schedule.steps, self.resident.name);
-        let alias = |(host, own): (&ir::Buffer, Place)| {
-            let port = self.ports.get(&host.home)?;
-            (!self.bound.contains_key(&host.home)).then_some((own, Spot(port, 0)))
+        let transfers = schedule.steps.iter().filter_map(|step| match *step {
+            Step::Transfer { from, to } if self.resident.holds_ports => {
+                Some([(from, to), (to, from)])
+            }
+            _ => None,
+        });
+        let alias = |(own, host): (Place, Place)| {
+            let host = &schedule.buffers[host];
+            let aliased = schedule.buffers[own].device == self.resident.name
+                && matches!(host.home, Home::Input(_) | Home::Output(_))
+                && !self.bound.contains_key(&host.home);
+            aliased.then(|| (own, self.spot(host)))
         };
-        copies.filter_map(alias).collect()
+        transfers.flatten().filter_map(alias).collect()
     }
 
     pub(super) fn spot(&self, buffer: &ir::Buffer) -> Spot<'_> {
@@ -122,39 +121,28 @@ impl Session {
             Home::State(index) => Spot(&self.states[&index], 0),
             Home::Scratch(offset) => Spot(&self.scratch[offset / self.span], offset % self.span),
             Home::Counters(offset) => Spot(&self.counters, offset),
-            Home::Input(_) | Home::Output(_) => unreachable!("ports are in host memory"),
+            Home::Input(_) | Home::Output(_) | Home::Shared(_) => {
+                Spot(&self.mapped[&buffer.home], 0)
+            }
         }
     }
 
-    /// Runs a segment that this session recorded, and waits for it.
-    pub(crate) fn run(
-        &mut self,
-        recording: &Recording,
-        lengths: &[usize],
-        wanted: &dyn Fn(usize) -> bool,
-        canceller: Option<&Canceller>,
-    ) -> Result<(), Error> {
-        let staged = Spot(&self.staging, 0).mapped().cast::<u32>();
-        for (symbol, &length) in lengths.iter().enumerate() {
-            // SAFETY: the staging buffer starts with a word per symbol, and the device is idle.
-            unsafe { staged.add(symbol).write(length as u32) };
+    /// Takes a run's lengths, before its first submission.
+    pub(super) fn start(&mut self, lengths: &[usize]) {
+        let staged = self.staging.mapped().as_chunks_mut().0;
+        for (word, &length) in staged.iter_mut().zip(lengths) {
+            *word = (length as u32).to_ne_bytes();
         }
-        let alarm = Spot(&self.alarm, 0).mapped().cast::<u32>();
-        // SAFETY: both words are inside their buffers, and the device is idle.
-        unsafe {
-            Spot(&self.staging, self.progress())
-                .mapped()
-                .cast::<u32>()
-                .write(0);
-            alarm.write(0);
-        }
-        recording.run(&mut self.timeline, lengths, wanted, canceller)?;
-        // SAFETY: as above.
-        if unsafe { alarm.read() } == 0 {
+    }
+
+    /// Waits for all of a run's submissions, and says whether they went well.
+    pub(super) fn end(&mut self) -> Result<(), Error> {
+        self.timeline.during(|_| Ok(()))?;
+        if self.alarm.mapped()[..size_of::<u32>()] == [0; 4] {
             return Ok(());
         }
         self.stalled = true;
-        Mover::new(&self.resident.device, 0)?.zero([&self.counters].into_iter())?;
+        Mover::new(&self.resident.device, 0)?.zero([&self.counters, &self.alarm].into_iter())?;
         Err(Error::Vulkan(
             "a dispatch gave up waiting for an earlier one; later runs use barriers".into(),
         ))
@@ -173,22 +161,4 @@ impl Session {
     pub(crate) fn write_state(&self, index: usize, bytes: &[u8]) -> Result<(), Error> {
         Mover::new(&self.resident.device, bytes.len())?.write(&self.states[&index], bytes, &|_| {})
     }
-}
-
-/// Each transfer among `steps` to or from `gpu`: the host's end, and the place of the GPU's.
-fn transfers<'s>(
-    schedule: &'s Schedule,
-    steps: &'s [Step],
-    gpu: ir::Device,
-) -> impl Iterator<Item = (&'s ir::Buffer, Place)> {
-    let buffers = &schedule.buffers;
-    steps.iter().filter_map(move |step| match *step {
-        Step::Transfer { from, to } if buffers[to].device == gpu => Some((&buffers[from], to)),
-        Step::Transfer { from, to } if buffers[from].device == gpu => Some((&buffers[to], from)),
-        _ => None,
-    })
-}
-
-pub(super) fn aligned(bytes: usize) -> usize {
-    bytes.next_multiple_of(Plan::ALIGNMENT)
 }
