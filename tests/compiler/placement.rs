@@ -99,3 +99,28 @@ fn a_gpu_gets_only_the_work_that_pays_for_the_trip() {
         assert_eq!((on_gpu, noted), (trips, !trips), "{rows} rows");
     }
 }
+
+#[test]
+fn experts_leave_a_full_gpu_before_the_matrices_of_heads() {
+    let case = Case::new("spill", |builder| {
+        let rows = builder.symbol("rows", 4);
+        let x = input(builder, "x", DType::F32, rows, &[1, 256]);
+        let stack = |name| builder.weight(name, Type::new(DType::F16, [8, 256, 256]));
+        let chosen = input(builder, "chosen", DType::I32, rows, &[1]);
+        let x = x.expert_matmul(stack("experts"), chosen);
+        let heads = builder.iota(8).broadcast([rows, 8.into()]);
+        builder.output("y", x.expert_matmul(stack("heads"), heads));
+    });
+    let mut target = Target::built_in("h100").unwrap();
+    target.gpus[0].memory = 3 << 19;
+    let plan = lowered(&case, &target);
+    let dispatches = tensorkiln::dispatches(&plan, &plan.schedules[0]);
+    let device = |name| {
+        let reader = dispatches.iter().find(|d| d.reads.contains(&name));
+        reader.unwrap().selected.device
+    };
+    assert_eq!(
+        ["experts", "heads"].map(device),
+        [Device::Cpu, Device::Vulkan(0)]
+    );
+}
