@@ -131,12 +131,12 @@ fn experts_leave_a_full_gpu_first_and_patterns_overrule_that() {
     }
     builder.output("y", x);
     let (graph, mut target) = (builder.finish().unwrap(), target("h100"));
-    let on_cpu = |target: &Target| {
+    let weights_on = |device: Device, target: &Target| {
         let plan = lower(&graph, target, &Options::default()).unwrap();
         let constants = plan
             .constants
             .into_iter()
-            .filter(|constant| constant.device == Device::Cpu);
+            .filter(|constant| constant.device == device);
         Vec::from_iter(constants.map(|constant| match constant.recipe {
             tensorkiln::ir::Recipe::Packed(matrix) => matrix.lanes[0].weight.clone(),
             other => panic!("{other:?}"),
@@ -144,7 +144,16 @@ fn experts_leave_a_full_gpu_first_and_patterns_overrule_that() {
     };
     // With trips that cost nothing, only memory and patterns decide.
     (target.gpus[0].memory, target.gpus[0].barrier_nanoseconds) = (4 << 20, 0);
+    let on_cpu = |target: &Target| weights_on(Device::Cpu, target);
     assert_eq!(on_cpu(&target), ["experts1", "experts2"]);
+    // A second GPU takes whole layers, and the experts that neither has room for still leave.
+    let mut two = target.clone();
+    two.gpus.push(two.gpus[0].clone());
+    assert_eq!(
+        weights_on(Device::Vulkan(0), &two),
+        ["dense0", "experts0", "dense1"]
+    );
+    assert_eq!(on_cpu(&two), ["experts2"]);
     target.gpus[0].without.push("dense2|experts0".into());
     assert_eq!(on_cpu(&target), ["experts0", "dense2", "experts2"]);
 }

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
+use itertools::Itertools;
 use petgraph::unionfind::UnionFind;
 use regex_lite::Regex;
 use tensorkiln_ir::{Backend, Body, Device, Graph, Op, Plan, Recipe, Target, Value};
@@ -45,12 +46,6 @@ pub(crate) fn place(
         notes: Vec::new(),
     };
     let mut waiting = units(graph, tasks);
-    // A step reads little of the experts' weights, so they take the room that the rest leaves.
-    // But a stack of matrices that each token reads whole, one for each head, is no such thing.
-    waiting.sort_by_key(|unit| match &tasks[unit[0]].kernel.body {
-        Body::MatMul(matmul) => (matmul.experts).is_some_and(|all| matmul.rows.factor < all.count),
-        _ => false,
-    });
     for (index, gpu) in target.gpus.iter().enumerate() {
         let device = Device::Vulkan(index);
         let mut refusals = BTreeSet::new();
@@ -80,22 +75,30 @@ pub(crate) fn place(
                 .map(|reason| format!("a kernel is not on {device}: {reason}")),
         );
 
-        let scratch = needs
+        let mut queue = Vec::from_iter(waiting.into_iter().zip(needs));
+        let scratch = queue
             .iter()
-            .flatten()
-            .map(|need| need.scratch)
-            .max()
-            .unwrap_or(0);
-        let all: HashMap<_, _> = needs
-            .iter()
-            .flatten()
-            .flat_map(|need| need.kept.iter().copied())
-            .collect();
-        let total = scratch + all.values().sum::<usize>();
+            .filter_map(|(_, need)| Some(need.as_ref()?.scratch));
+        let scratch = scratch.max().unwrap_or(0);
+        let bytes = |experts: bool| {
+            let counted = queue
+                .iter()
+                .filter(|(unit, _)| experts || !is_sparse(&tasks[unit[0]]));
+            let kept = counted
+                .flat_map(|(_, need)| need)
+                .flat_map(|need| need.kept.iter().copied());
+            scratch + HashMap::<_, _>::from_iter(kept).values().sum::<usize>()
+        };
+        let (total, dense) = (bytes(true), bytes(false));
+        // A step reads little of the experts' weights, so they take the room that the rest leaves.
+        // But while later GPUs could hold that rest, layers stay whole, which saves a trip for each.
+        let later = target.gpus[index + 1..].iter().map(|gpu| gpu.memory);
+        if dense >= later.fold(0, usize::saturating_add) {
+            queue.sort_by_key(|(unit, _)| is_sparse(&tasks[unit[0]]));
+        }
         let (mut room, mut resident) = (gpu.memory.checked_sub(scratch), HashSet::new());
-        let mut needs = needs.into_iter();
-        waiting.retain(|unit| {
-            let Some(need) = needs.next().flatten() else {
+        queue.retain(|(unit, need)| {
+            let Some(need) = need else {
                 return true;
             };
             // A lookup reads a few rows of a large table, so it is the first to leave.
@@ -113,6 +116,7 @@ pub(crate) fn place(
                 .for_each(|&task| placement.tasks[task] = device);
             room.is_none()
         });
+        waiting = queue.into_iter().map(|(unit, _)| unit).sorted().collect();
         if total > gpu.memory {
             let (total, memory, left) = (
                 total.div_ceil(1 << 20),
@@ -133,6 +137,12 @@ pub(crate) fn place(
             .extend(states(graph, task).map(|state| (state, device)));
     }
     Ok(placement)
+}
+
+/// Whether a token reads only some of its experts. A matrix for each head has the same form.
+fn is_sparse(task: &Task) -> bool {
+    matches!(&task.kernel.body, Body::MatMul(matmul)
+        if matmul.experts.is_some_and(|experts| matmul.rows.factor < experts.count))
 }
 
 /// What a submission costs until the host has its results, in barriers.
