@@ -9,6 +9,8 @@ use crate::{Built, Job, Tiles, matrix, require};
 
 /// The most workgroups that share one context.
 const MAX_SPLIT: usize = 32;
+/// The most elements of a key and a value together for which a subgroup has registers.
+const MAX_ELEMENTS: usize = 320;
 
 struct Shape {
     /// The query heads of a KV head.
@@ -45,38 +47,40 @@ pub(crate) fn tiers(job: Job<'_>, a: &AttentionKernel) -> Vec<(Tier, Tiles)> {
             ..tile
         })
     };
-    // Tiles in which each subgroup has up to `most` matrices of rows to itself.
-    let staged = |([m, ..], subgroup): ([usize; 3], usize), most: usize| {
+    // A head that is not spread has no `columns`.
+    let columns = move |across: usize| usize::from(across > 1) * a.values.size / across;
+    // Tiles in which each `across` subgroups have up to `most` matrices of rows to themselves.
+    let tall = |([m, ..], subgroup): ([usize; 3], usize), most: usize, across: usize| {
         let tiles = iproduct!(1..=most, [8, 4]).map(move |(reuse, subgroups)| Tile {
             threads: subgroups * subgroup,
-            rows: subgroups * reuse * m,
+            rows: subgroups / across * reuse * m,
+            columns: columns(across),
             split: 1,
+            shares: 0,
             reuse,
-            staged: true,
-            ..Tile::default()
+            staged: across == 1,
         });
-        tiles.filter(|tile| tile.rows <= shape.run)
+        tiles.filter(move |tile| (m + 1..=shape.run).contains(&tile.rows))
     };
     let fills = |tile: &Tile| 2 * shape.rows.div_ceil(tile.rows) * a.kv_heads >= job.gpu.units;
     let fragments = matrices(job, a, Tier::Fragments).map(|matrices| {
-        let sliced = iproduct!([shape.run.min(16), shape.run.min(8)], [256, 128, 64, 32]).flat_map(
-            |(rows, threads)| {
-                splits(
-                    Tile {
-                        threads,
-                        rows,
-                        reuse: 1,
-                        ..Tile::default()
-                    },
-                    threads,
-                    256,
-                )
-            },
-        );
-        staged(matrices, 2).filter(fills).chain(sliced).collect()
+        let across = across(a);
+        let sliced = iproduct!([16, 8], [256, 128, 64, 32]).flat_map(|(rows, threads)| {
+            let tile = Tile {
+                threads,
+                rows: shape.run.min(rows),
+                columns: columns(across),
+                reuse: 1,
+                ..Tile::default()
+            };
+            splits(tile, threads.div_ceil(across), 256)
+        });
+        let spread = tall(matrices, 1, across).filter(|_| across > 1);
+        let tall = tall(matrices, 2, 1).chain(spread);
+        tall.filter(fills).chain(sliced).collect()
     });
     let coopmat = matrices(job, a, Tier::Coopmat).map(|matrices| {
-        let (filling, others): (Vec<_>, Vec<_>) = staged(matrices, 1).partition(fills);
+        let (filling, others): (Vec<_>, Vec<_>) = tall(matrices, 1, 1).partition(fills);
         filling
             .into_iter()
             .chain(others.into_iter().rev())
@@ -104,6 +108,13 @@ pub(crate) fn tiers(job: Job<'_>, a: &AttentionKernel) -> Vec<(Tier, Tiles)> {
         (Tier::Coopmat, coopmat),
         (Tier::Portable, Ok(portable.collect())),
     ]
+}
+
+/// The subgroups over which a head is spread, so that it stays in registers.
+fn across(a: &AttentionKernel) -> usize {
+    let needed = (a.keys.size + a.values.size).div_ceil(MAX_ELEMENTS);
+    let whole = (a.values.size / 32).isolate_lowest_one();
+    needed.next_power_of_two().min(whole).clamp(1, 8)
 }
 
 /// The `[m, n, k]` of a tier's matrices and the size of a subgroup, if they suit this attention.
@@ -234,19 +245,48 @@ fn portable<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Til
 
 fn sliced<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
     let (shape @ [m, ..], subgroup) = matrices(job, a, Tier::Fragments)?;
-    require(tile.rows <= m, "the rows do not match the subgroups")?;
-    let shader = shader
-        .matrices(shape, true)
-        .numbers(&[("STAGED", 0), ("HIGH", 1), ("CARRIED", pieces(a))])
-        .define("OWN_ROWS", tile.rows.div_ceil(8));
-    Ok(joining(shader, a, tile, tile.threads / subgroup))
+    let across = a.values.size.checked_div(tile.columns).unwrap_or(1).max(1);
+    let (teams, own_rows) = (
+        tile.threads / subgroup / across,
+        tile.rows.min(m).div_ceil(8),
+    );
+    require(
+        teams * across * subgroup == tile.threads
+            && (across == 1 || a.values.size.is_multiple_of(32 * across)),
+        "the head does not divide among the subgroups",
+    )?;
+    let mut shader = parts(shader.matrices(shape, true), a, across)
+        .numbers(&[("STAGED", 0), ("HIGH", 1), ("OWN_ROWS", own_rows)])
+        .define("CARRIED", "((OWN_KEYS + OWN_VALUES) / 8)");
+    if across > 1 {
+        shader = shader.shared("vec4", "partials", 2 * own_rows * tile.threads);
+    }
+    if tile.rows <= m {
+        return Ok(joining(shader, a, tile, teams));
+    }
+    require(
+        tile.split == 1 && tile.rows == m * teams,
+        "the rows do not match the subgroups",
+    )?;
+    Ok(shader.define("SLICES", 1))
+}
+
+/// Divides a head among `across` subgroups of `attention_fragments.glsl`.
+fn parts<'j>(shader: Shader<'j>, a: &AttentionKernel, across: usize) -> Shader<'j> {
+    shader.numbers(&[
+        ("ACROSS", across),
+        ("OWN_KEYS", a.keys.size.div_ceil(32 * across) * 32),
+        ("OWN_VALUES", a.values.size / across),
+    ])
 }
 
 fn staged<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
-    Ok(carrying(shader, job, a, Tier::Fragments, tile)?
-        .numbers(&[("STAGED", 1), ("SLICES", 1), ("HIGH", tile.reuse)])
-        .define("OWN_ROWS", 2 * tile.reuse)
-        .shared("uvec4", "pool", 2 * 32 * pieces(a)))
+    Ok(
+        carrying(parts(shader, a, 1), job, a, Tier::Fragments, tile)?
+            .numbers(&[("STAGED", 1), ("SLICES", 1), ("HIGH", tile.reuse)])
+            .define("OWN_ROWS", 2 * tile.reuse)
+            .shared("uvec4", "pool", 2 * 32 * pieces(a)),
+    )
 }
 
 fn shared<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {

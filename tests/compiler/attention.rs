@@ -9,6 +9,7 @@ use crate::harness::{check, full};
 
 /// For each sequence of a run: how many positions it had before, and how many tokens it adds.
 type Run = Vec<(usize, usize)>;
+type Edit = fn(&mut Shape);
 
 #[derive(Clone)]
 struct Shape {
@@ -195,7 +196,6 @@ fn round(ty: CacheType, values: &mut [f64]) {
 
 #[test]
 fn types_of_cache() {
-    type Edit = fn(&mut Shape);
     let table: &[(&str, &str, Edit)] = &[
         ("bf16", "large", |shape| shape.magnitude = 1_048_576.0),
         ("q4_0", "sinks", |shape| {
@@ -291,10 +291,41 @@ fn head_sizes() {
     let unequal = [(72, 40), (320, 256), (576, 512)]
         .into_iter()
         .take(if full() { 3 } else { 1 });
-    check(equal.chain(unequal).map(|(keys, values)| {
+    let plain = equal.chain(unequal).map(|(keys, values)| {
         let shape = Shape::new(2, 1, keys).with(|shape| shape.value_size = values);
         shape.case(&format!("size-{keys}-{values}"))
-    }));
+    });
+    check(plain.chain(WIDE.iter().filter(|_| full()).map(wide)));
+}
+
+/// Heads that `fragments` spreads over several subgroups.
+#[rustfmt::skip]
+const WIDE: &[(&str, [usize; 2], Edit)] = &[
+    ("uneven", [288, 64], |shape| shape.runs.truncate(2)),
+    ("prompt", [256, 256], |shape| shape.runs = vec![vec![(50, 41)]]),
+    ("latent", [576, 512], |shape| {
+        (shape.heads, shape.runs) = (16, vec![vec![(300, 1)], vec![(60, 9)]])
+    }),
+    ("window", [256, 256], |shape| {
+        (shape.window, shape.soft_cap) = (Some(200), Some(2.0));
+        shape.runs = vec![vec![(700, 1)], vec![(9, 1), (230, 40), (0, 3)]]
+    }),
+    ("quantized", [320, 256], |shape| {
+        (shape.cache, shape.sinks) = ("q8_0,q4_0".parse().ok(), true);
+        shape.runs = vec![vec![(600, 1)], vec![(3, 35)]]
+    }),
+];
+
+fn wide(&(name, [keys, values], edit): &(&str, [usize; 2], Edit)) -> Case {
+    let shape = Shape::new(2, 1, keys).with(|shape| shape.value_size = values);
+    shape.with(edit).case(&format!("wide-{name}"))
+}
+
+/// One case for each way in which `fragments` arranges its subgroups.
+#[cfg(feature = "vulkan")]
+pub fn arrangements() -> [Case; 2] {
+    let prompt = Shape::new(4, 1, 32).with(|shape| shape.runs = vec![vec![(70, 33)]]);
+    [wide(&WIDE[0]), prompt.case("staged")]
 }
 
 #[test]
@@ -311,7 +342,6 @@ fn groups_of_heads() {
 
 #[test]
 fn masks_and_contexts() {
-    type Edit = fn(&mut Shape);
     let table: &[(&str, Edit)] = &[
         ("window", |shape| shape.window = Some(21)),
         ("soft-cap", |shape| {

@@ -16,6 +16,8 @@ mod case;
 mod harness;
 mod plan;
 mod spirv;
+#[cfg(feature = "vulkan")]
+mod subgroups;
 mod targets;
 mod tolerance;
 
@@ -27,7 +29,5 @@ mod ops;
 mod placement;
 mod random;
 mod recurrence;
-#[cfg(feature = "vulkan")]
-mod subgroups;
 mod support;
 mod transformer;

@@ -132,5 +132,7 @@ pub static MACHINES: LazyLock<Vec<Machine>> = LazyLock::new(|| {
             }
         }
     }
+    #[cfg(feature = "vulkan")]
+    machines.extend(crate::subgroups::fragments().filter(|_| crate::harness::full()));
     machines
 });
