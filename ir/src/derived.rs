@@ -63,7 +63,7 @@ pub enum Derived {
 
     /// The running sum along the last axis.
     CumulativeSum,
-    /// The indices that sort the last axis, smallest first. Equal elements keep their order.
+    /// The indices that sort the last axis, smallest first and NaN last. Equal elements keep their order.
     Argsort,
     /// The indices of the `k` largest of the last axis, largest first, as `Argsort` breaks ties.
     TopK { k: usize },
@@ -299,6 +299,8 @@ fn top(x: Tensor<'_>, k: usize) -> Defined<'_> {
         return Err("needs a k from 1 to the length of a row, which is at most 2^24".into());
     }
     let (axis, piece) = (last(x), (4 * k).max(128));
+    // A NaN would leave the pairs in no order, and let the padding in.
+    let x = (x.map(Function::Equal, &[x])).select(x, x.scalar(f64::NEG_INFINITY));
     if k > 128 && width > 256 {
         return Ok(sorted(x, width)?.slice(axis, 0, k).cast(DType::I32));
     }
@@ -318,10 +320,7 @@ fn top(x: Tensor<'_>, k: usize) -> Defined<'_> {
 /// `log(n)² / 2` steps, each of which orders pairs of elements.
 fn sorted(x: Tensor<'_>, width: usize) -> Defined<'_> {
     let (builder, axis, length) = (x.builder(), last(x), width.next_power_of_two());
-    // A NaN would leave the pairs in no order, and let the padding in.
-    let numbers = x.map(Function::Equal, &[x]);
-    let values = numbers.select(x, x.scalar(f64::NEG_INFINITY));
-    let values = pad(values, axis, [0, length - width], f64::NEG_INFINITY)?;
+    let values = pad(x, axis, [0, length - width], f64::NEG_INFINITY)?;
     let indices = builder.iota(length).broadcast(values.shape());
     let mut both = [values, indices];
     for run in 0..length.ilog2() {

@@ -181,6 +181,11 @@ impl Exprs {
         })
     }
 
+    /// Whether a store at this index has to look at its sign first.
+    pub fn may_skip(&self, index: ExprId) -> bool {
+        matches!(self[index], Expr::Apply(Function::Select, _))
+    }
+
     /// Every expression, whether a kernel's body reads it or not.
     pub fn iter(&self) -> impl Iterator<Item = &Expr> {
         self.0.iter()

@@ -57,7 +57,7 @@ pub struct Reduction {
 pub struct Store {
     /// The argument.
     pub slot: Slot,
-    /// The element's position in it.
+    /// The element's position in it. A negative one, where [`Exprs::may_skip`] allows it, stores nothing.
     pub index: ExprId,
     /// What is written.
     pub value: ExprId,

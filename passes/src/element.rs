@@ -8,7 +8,7 @@ use tensorkiln_ir::{
     Op, ROW, Recipe, Reducer, Reduction, Slot, Store, Value,
 };
 
-use crate::roots::Roots;
+use crate::roots::{Roots, is_ranking};
 use crate::shape::{count, given, outermost, storage};
 use crate::task::{Operand, Task};
 
@@ -119,6 +119,9 @@ impl<'w> Writer<'w> {
         let source = walked(graph, root);
         let shape = &graph[source].ty.shape;
         let unpadded = self.unpadded(index, shape);
+        if is_ranking(graph, &graph[root]) {
+            return self.ranked(source, index, &unpadded);
+        }
         let value = self.element(source, &unpadded)?;
         let mut index = index.to_vec();
         if let (Op::Scatter, &[_, indices, rows]) = (&graph[root].op, &graph[root].operands[..]) {
@@ -131,6 +134,52 @@ impl<'w> Writer<'w> {
         }
         let (slot, _, index) = self.locate(root, &index, true);
         Ok(Store { slot, index, value })
+    }
+
+    /// Stores the position of an element of `x` at its rank, if that is among those of the root.
+    fn ranked(
+        &mut self,
+        x: Value,
+        index: &[ExprId],
+        unpadded: &[ExprId],
+    ) -> Result<Store, Obstacle> {
+        use Function::{Equal, Less, LessEqual, Select};
+        let last = index.len() - 1;
+        let (place, dim) = (index[last], self.graph[x].ty.shape[last]);
+        let column = self.counted(COLUMN, &[dim])[0];
+        let own = self.element(x, unpadded)?;
+        let other = self.element(x, &[&unpadded[..last], &[column]].concat())?;
+
+        let lowest = self.exprs.add(Expr::Float(Number(f64::NEG_INFINITY)));
+        let [own, other] = [own, other].map(|value| {
+            let is_number = self.apply(Equal, [value, value]);
+            self.apply(Select, [is_number, value, lowest])
+        });
+        let earlier = self.apply(Less, [column, place]);
+        let [at_least, above] = [LessEqual, Less].map(|order| self.apply(order, [own, other]));
+        let better = self.apply(Select, [earlier, at_least, above]);
+        self.reductions.push(Reduction {
+            by: Reducer::Sum,
+            length: dim.bound,
+            value: self.exprs.add(Expr::Convert(DType::F32, better)),
+        });
+        let rank = self.exprs.add(Expr::Reduced(0));
+        let rank = self.exprs.add(Expr::Convert(DType::I32, rank));
+
+        let (slot, _, at) = self.locate(self.root, &[&index[..last], &[rank]].concat(), true);
+        let kept = self.graph[self.root].ty.shape[last].bound;
+        let [kept, nowhere] = [kept as i64, -1].map(|number| self.exprs.int(number));
+        let is_kept = self.apply(Less, [rank, kept]);
+        let index = self.apply(Select, [is_kept, at, nowhere]);
+        Ok(Store {
+            slot,
+            index,
+            value: place,
+        })
+    }
+
+    fn apply(&mut self, function: Function, operands: impl Into<Vec<ExprId>>) -> ExprId {
+        self.exprs.add(Expr::Apply(function, operands.into()))
     }
 
     pub(crate) fn element(&mut self, value: Value, index: &[ExprId]) -> Result<ExprId, Obstacle> {
@@ -222,9 +271,7 @@ impl<'w> Writer<'w> {
     ) -> Result<ExprId, Obstacle> {
         let lengths = halves.map(|half| self.graph[half].ty.shape[axis]);
         let border = self.exprs.int(lengths[0].bound as i64);
-        let in_first = self
-            .exprs
-            .add(Expr::Apply(Function::Less, vec![index[axis], border]));
+        let in_first = self.apply(Function::Less, [index[axis], border]);
         let (terms, constant) = self.exprs.linear(in_first);
         let mut half = |half: usize| {
             let offset = -((half * lengths[0].bound) as i64);
@@ -239,8 +286,8 @@ impl<'w> Writer<'w> {
         if terms.is_empty() {
             return half(usize::from(constant == 0));
         }
-        let operands = vec![in_first, half(0)?, half(1)?];
-        Ok(self.exprs.add(Expr::Apply(Function::Select, operands)))
+        let operands = [in_first, half(0)?, half(1)?];
+        Ok(self.apply(Function::Select, operands))
     }
 
     /// A reduction joins a kernel that needs it once for each row.
@@ -263,13 +310,9 @@ impl<'w> Writer<'w> {
         let mut value = self.element(x, &inner)?;
         if let Some(symbol) = dim.symbol {
             let length = self.exprs.add(Expr::Length(symbol));
-            let inside = self
-                .exprs
-                .add(Expr::Apply(Function::Less, vec![column, length]));
+            let inside = self.apply(Function::Less, [column, length]);
             let identity = self.exprs.add(Expr::Float(Number(by.identity())));
-            value = self
-                .exprs
-                .add(Expr::Apply(Function::Select, vec![inside, value, identity]));
+            value = self.apply(Function::Select, [inside, value, identity]);
         }
         self.reductions.push(Reduction {
             by,
@@ -321,9 +364,7 @@ impl<'w> Writer<'w> {
         if let Some(symbol) = dim.symbol {
             let terms = vec![(self.exprs.add(Expr::Length(symbol)), 1)];
             let last = self.exprs.add(Expr::Sum { terms, offset: -1 });
-            value = self
-                .exprs
-                .add(Expr::Apply(Function::Min, vec![value, last]));
+            value = self.apply(Function::Min, [value, last]);
         }
         self.exprs.add(Expr::Clamp {
             value,
@@ -336,6 +377,7 @@ impl<'w> Writer<'w> {
 pub(crate) fn walked(graph: &Graph, root: Value) -> Value {
     match graph[root].op {
         Op::Scatter => storage(graph, graph[root].operands[2]),
+        _ if is_ranking(graph, &graph[root]) => graph[root].operands[0],
         _ => root,
     }
 }

@@ -7,7 +7,7 @@ use tensorkiln_ir::{
 };
 
 use crate::element::{Obstacle, Strides, Writer, operand, unflatten, walked};
-use crate::roots::{Roots, is_lookup};
+use crate::roots::{Roots, is_lookup, is_ranking};
 use crate::shape::{cache_types, caches, count, extent, outermost, viewed};
 use crate::task::{Operand, Task};
 
@@ -93,6 +93,8 @@ impl<'f> Fusion<'f> {
             return Ok(task);
         } else if is_lookup(self.graph, node) {
             return Ok(self.lookup());
+        } else if is_ranking(self.graph, node) {
+            return self.loops(self.shape().len());
         }
         // A symbolic outermost axis always counts rows.
         let shape = self.shape();

@@ -3,9 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use tensorkiln_ir::{Function, Graph, Node, Op, Value};
+use tensorkiln_ir::{DType, Derived, Function, Graph, Node, Op, Type, Value};
 
-use crate::shape::{given, storage, viewed};
+use crate::shape::{count, given, storage, viewed};
 use crate::simplify::is_matrix;
 
 /// The longest chain of ops in one kernel.
@@ -14,6 +14,8 @@ const MAX_DEPTH: usize = 64;
 const MAX_LEAVES: usize = 8;
 /// A value that is this many additions or products from the inputs is cheaper than a barrier.
 const CHEAP_OPS: usize = 2;
+/// The longest row in which a top-k compares all pairs.
+const MAX_RANKED: usize = 512;
 
 pub(crate) struct Roots<'g> {
     graph: &'g Graph,
@@ -41,6 +43,13 @@ impl Roots<'_> {
 
 pub(crate) fn is_lookup(graph: &Graph, node: &Node) -> bool {
     node.op == Op::Gather && is_matrix(&graph[node.operands[0]])
+}
+
+/// Whether it is a top-k of so few floats that each can count its betters, and so find its place.
+pub(crate) fn is_ranking(graph: &Graph, node: &Node) -> bool {
+    let few =
+        |ty: &Type| ty.dtype != DType::I32 && count(&ty.shape[ty.shape.len() - 1..]) <= MAX_RANKED;
+    matches!(node.op, Op::Derived(Derived::TopK { .. })) && few(&graph[node.operands[0]].ty)
 }
 
 pub(crate) fn choose(graph: &Graph, fuse: bool) -> Roots<'_> {
@@ -106,7 +115,7 @@ fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
                 .filter(|_| node.op == Op::MatMul),
         );
         match (&node.op, &node.operands[..]) {
-            (Op::Attention(_) | Op::Recurrence { .. }, operands) => {
+            (Op::Attention(_) | Op::Recurrence { .. } | Op::Derived(_), operands) => {
                 needed.extend(operands.iter().chain([&value]));
             }
             (Op::Gather, &[_, indices]) if is_lookup(graph, node) => {

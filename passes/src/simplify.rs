@@ -7,7 +7,7 @@ use tensorkiln_ir::{
 };
 
 use crate::panel;
-use crate::roots::is_lookup;
+use crate::roots::{is_lookup, is_ranking};
 use crate::shape::{cache_types, caches, given, storage, viewed};
 
 /// With `panels`, large products of computed tensors stay matmuls too: see [`panel`].
@@ -18,7 +18,12 @@ pub(crate) fn simplify(graph: &Graph, panels: bool) -> Result<Graph, GraphError>
             roles.entry(name).or_default().insert(role);
         }
     }
-    let define = |graph: &Graph| expand(graph, |_, node| !matches!(node.op, Op::Derived(_)));
+    let define = |graph: &Graph| {
+        let derived = |node: &Node| matches!(node.op, Op::Derived(_));
+        expand(graph, |graph, node| {
+            !derived(node) || is_ranking(graph, node)
+        })
+    };
     let mut expanded = expand(&flatten_weights(define(graph)?), |graph, node| {
         match node.op {
             Op::MatMul if node.operands.len() == 3 => {
@@ -35,7 +40,7 @@ pub(crate) fn simplify(graph: &Graph, panels: bool) -> Result<Graph, GraphError>
                     && caches(graph, node)
                         .all(|(cache, _)| state_name(graph, cache).is_some_and(alone))
             }
-            _ => false,
+            _ => is_ranking(graph, node),
         }
     })?;
     if expanded

@@ -139,8 +139,12 @@ fn store(job: Job<'_>, at: usize, store: &Store) -> String {
         ),
         _ => ("OutWords", format!("done.bits[{at}]")),
     };
+    let guard = match job.kernel.exprs.may_skip(store.index) {
+        true => format!("if (done.index[{at}] >= 0) "),
+        false => String::new(),
+    };
     format!(
-        "    {view}(arguments[{}]).at[uint(done.index[{at}])] = {value};\n",
+        "    {guard}{view}(arguments[{}]).at[uint(done.index[{at}])] = {value};\n",
         store.slot
     )
 }

@@ -152,6 +152,9 @@ fn is_indirect(exprs: &Exprs, index: ExprId) -> bool {
 }
 
 fn stored(exprs: &Exprs, reductions: &[Reduction], stores: &[Store]) -> String {
+    if stores.iter().any(|store| exprs.may_skip(store.index)) {
+        return "top_k".into();
+    }
     let scatters = stores.iter().any(|store| is_indirect(exprs, store.index));
     let values = stores.iter().map(|store| store.value);
     ops(exprs, reductions, values, scatters.then_some("scatter"))

@@ -408,7 +408,21 @@ fn long_rows_and_many_rows() {
         let x = input(builder, "x", DType::F32, builder.symbol("rows", 2), &[259]);
         builder.output("order", floor(x * 20.0).apply(Derived::Argsort));
     });
-    check([long, many, sorted]);
+    let top = [40, 600].map(|width| {
+        let case = Case::new(format!("ops/top-of-{width}"), |builder| {
+            let x = input(
+                builder,
+                "x",
+                DType::F32,
+                builder.symbol("rows", 2),
+                &[width],
+            );
+            builder.output("top", x.apply(Derived::TopK { k: 30 }));
+        });
+        // Half are NaN, and many of the others tie.
+        case.input("x", |_, x| x.iter_mut().for_each(|x| *x = x.sqrt().round()))
+    });
+    check([long, many, sorted].into_iter().chain(top));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, F32X4, I16, I32, I32X4, I64, I64X2};
-use cranelift_codegen::ir::{InstBuilder, MemFlagsData, Value};
+use cranelift_codegen::ir::{InstBuilder, MemFlagsData, StackSlotData, StackSlotKind, Value};
 use tensorkiln_ir::panels::PANEL;
 use tensorkiln_ir::{COLUMN, DType, Expr, ExprId, Function, Kernel, Slot, Store};
 
@@ -414,11 +414,25 @@ impl<'a, 'f> Values<'a, 'f> {
                 if short {
                     element = self.math.ins().ireduce(I16, element);
                 }
-                writes.push((element, self.address(slot, dtype, index, lane)));
+                let address = self.address(slot, dtype, index, lane);
+                writes.push((element, self.unless_skipped(address, index, lane)));
             }
         }
         for (bits, address) in writes {
             self.math.ins().store(ACCESS, bits, address, 0);
         }
+    }
+
+    /// The address of a store, or one that nobody reads if its index is negative.
+    fn unless_skipped(&mut self, address: Value, index: ExprId, lane: usize) -> Value {
+        if !self.kernel.exprs.may_skip(index) {
+            return address;
+        }
+        let unread = StackSlotData::new(StackSlotKind::ExplicitSlot, 4, 2);
+        let unread = self.math.builder.create_sized_stack_slot(unread);
+        let unread = self.math.ins().stack_addr(I64, unread, 0);
+        let (index, zero) = (self.scalar(index, lane), self.math.index(0));
+        let skipped = self.math.ins().icmp(IntCC::SignedLessThan, index, zero);
+        self.math.ins().select(skipped, unread, address)
     }
 }
