@@ -73,7 +73,8 @@ pub(crate) fn arc() -> Gpu {
     Gpu {
         name: "Intel Arc (untested)".into(),
         memory: 6 << 30,
-        subgroup: Some(16),
+        max_threads: 512,
+        subgroup: Some(8),
         integer_dot: true,
         units: 28,
         bandwidth: 512,

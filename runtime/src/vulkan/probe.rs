@@ -108,6 +108,8 @@ impl DeviceInfo {
     }
 }
 
+const APPLE: u32 = 0x106b;
+
 /// The devices that can run programs: those with Vulkan 1.2, buffer addresses, timeline semaphores
 /// and 16-bit storage. If there is none, the error says why.
 pub fn devices() -> Result<Vec<DeviceInfo>, Error> {
@@ -183,23 +185,25 @@ pub(super) fn probe(
     let general = properties!(vk::PhysicalDeviceVulkan11Properties);
     let driver = properties!(vk::PhysicalDeviceVulkan12Properties);
 
-    // A size that cannot be pinned may vary or be misreported, so it is not used at all.
+    // A size that is neither pinned nor the only one may vary or be misreported, so it is not used.
     use vk::SubgroupFeatureFlags as Operations;
     let control = ext::subgroup_size_control::NAME;
     let pinning = features!(vk::PhysicalDeviceSubgroupSizeControlFeatures, control);
     let sizes = properties!(vk::PhysicalDeviceSubgroupSizeControlProperties, control);
-    let pins = pinning.subgroup_size_control & pinning.compute_full_subgroups == vk::TRUE
-        && sizes
-            .required_subgroup_size_stages
-            .contains(vk::ShaderStageFlags::COMPUTE)
-        && general
-            .subgroup_supported_operations
-            .contains(Operations::ARITHMETIC | Operations::SHUFFLE);
-    let subgroups =
-        pins.then_some(sizes.min_subgroup_size as usize..=sizes.max_subgroup_size as usize);
+    let range = match properties.vendor_id {
+        // MoltenVK gives a range, but Apple's GPUs have one size.
+        APPLE => 32..=32,
+        _ => sizes.min_subgroup_size as usize..=sizes.max_subgroup_size as usize,
+    };
+    let pins = (sizes.required_subgroup_size_stages).contains(vk::ShaderStageFlags::COMPUTE);
+    let known = pinning.subgroup_size_control & pinning.compute_full_subgroups == vk::TRUE
+        && (pins || range.start() == range.end())
+        && (general.subgroup_supported_operations).contains(Operations::SHUFFLE);
+    let subgroups = known.then_some(range);
+    // Intel's registers belong to a subgroup, so each thread has the most in the smallest.
     let subgroup = subgroups
         .as_ref()
-        .map(|sizes| 32.clamp(*sizes.start(), *sizes.end()));
+        .map(|sizes| 8.clamp(*sizes.start(), *sizes.end()));
 
     // An emulated dot product is slower than floats, but a software driver is there for tests.
     let dot = khr::shader_integer_dot_product::NAME;
@@ -215,7 +219,7 @@ pub(super) fn probe(
         khr::cooperative_matrix::NAME
     );
     let usable = matrices.cooperative_matrix & core.shader_float16 & core.vulkan_memory_model;
-    let coopmat = if usable == vk::TRUE && pins {
+    let coopmat = if usable == vk::TRUE && known {
         shapes(instance, physical)?
     } else {
         Vec::new()
@@ -245,9 +249,12 @@ pub(super) fn probe(
         kind,
     ) {
         (0, Kind::Software) => 2,
+        // Too few would leave a large device partly idle, and too many cost a small one little.
+        (0, _) if kind == Kind::Discrete || properties.vendor_id == APPLE => 2 * least.units,
         (0, _) => least.units,
         (count, _) => count as usize,
     };
+    let cores = !coopmat.is_empty() && kind != Kind::Software;
     let limits = properties.limits;
     let threads = limits
         .max_compute_work_group_invocations
@@ -275,10 +282,10 @@ pub(super) fn probe(
         f16: core.shader_float16 == vk::TRUE,
         fragments,
         bf16: fragments && bf16.scalars & bf16.matrices == vk::TRUE,
-        coopmat,
-        // Vulkan reports no speeds. These only decide how work is cut into submissions.
+        // Vulkan reports no speeds. These are low guesses, for cutting work into submissions.
         bandwidth: least.bandwidth * units / least.units,
-        gigaflops: least.gigaflops * units / least.units,
+        gigaflops: least.gigaflops * units / least.units * if cores { 8 } else { 1 },
+        coopmat,
         units,
         ..least
     };

@@ -154,7 +154,11 @@ impl Resident {
         if let Some(subgroup) = self.subgroup {
             size.required_subgroup_size = subgroup as u32;
             let flags = vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS;
-            stage = stage.flags(flags).push_next(&mut size);
+            stage = stage.flags(flags);
+            // A device with only one size need not let it be asked for.
+            if device.info.subgroups != Some(subgroup..=subgroup) {
+                stage = stage.push_next(&mut size);
+            }
         }
         let info = vk::ComputePipelineCreateInfo::default()
             .stage(stage)
