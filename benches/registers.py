@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Have a driver compile each of a model's shaders, and print its instructions, registers and spills.
+"""Print the instructions, registers and spills of a model's shaders, as a driver compiles them.
 
     registers.py model.gguf
     registers.py model.gguf --runner 'env LD_PRELOAD=libamdgpu_noop_drm_shim.so' -- --target rdna3

@@ -1,14 +1,14 @@
-//! Fits `attention.glsl` and the attention shaders on cooperative matrices.
+//! Builds `attention.glsl` and the attention shaders on cooperative matrices.
 
-use itertools::iproduct;
+mod tiles;
+
 use tensorkiln_ir::{AttentionKernel, CacheType, Refusal, Tier, Tile};
 
 use crate::expression::float;
 use crate::shader::Shader;
-use crate::{Built, Job, Tiles, matrix, require};
+use crate::{Built, Job, matrix, require};
+pub(crate) use tiles::tiers;
 
-/// The most workgroups that share one context.
-const MAX_SPLIT: usize = 32;
 /// The most elements of a key and a value together for which a subgroup has registers.
 const MAX_ELEMENTS: usize = 320;
 
@@ -35,93 +35,16 @@ impl Shape {
     }
 }
 
-pub(crate) fn tiers(job: Job<'_>, a: &AttentionKernel) -> Vec<(Tier, Tiles)> {
-    let shape = Shape::new(job, a);
-    // As many shares of the context as fill the device with `threads_each`, then fewer and more.
-    let splits = |tile: Tile, positions: usize, threads_each: usize| {
-        let threads = shape.rows.div_ceil(tile.rows) * a.kv_heads * tile.threads;
-        let most = shape.context.div_ceil(positions).min(MAX_SPLIT);
-        let filling = (job.gpu.units * threads_each / threads).max(1);
-        [filling, filling.div_ceil(2), 2 * filling].map(|split| Tile {
-            split: split.min(most),
-            ..tile
-        })
-    };
-    // A head that is not spread has no `columns`.
-    let columns = move |across: usize| usize::from(across > 1) * a.values.size / across;
-    // Tiles in which each `across` subgroups have up to `most` matrices of rows to themselves.
-    let tall = |([m, ..], subgroup): ([usize; 3], usize), most: usize, across: usize| {
-        let tiles = iproduct!(1..=most, [8, 4]).map(move |(reuse, subgroups)| Tile {
-            threads: subgroups * subgroup,
-            rows: subgroups / across * reuse * m,
-            columns: columns(across),
-            split: 1,
-            shares: 0,
-            reuse,
-            staged: across == 1,
-        });
-        tiles.filter(move |tile| (m + 1..=shape.run).contains(&tile.rows))
-    };
-    let fills = |tile: &Tile| 2 * shape.rows.div_ceil(tile.rows) * a.kv_heads >= job.gpu.units;
-    let fragments = matrices(job, a, Tier::Fragments).map(|matrices| {
-        let across = across(a);
-        let sliced = iproduct!([16, 8], [256, 128, 64, 32]).flat_map(|(rows, threads)| {
-            let tile = Tile {
-                threads,
-                rows: shape.run.min(rows),
-                columns: columns(across),
-                reuse: 1,
-                ..Tile::default()
-            };
-            splits(tile, threads.div_ceil(across), 256)
-        });
-        let spread = tall(matrices, 1, across).filter(|_| across > 1);
-        let tall = tall(matrices, 2, 1).chain(spread);
-        tall.filter(fills).chain(sliced).collect()
-    });
-    let coopmat = matrices(job, a, Tier::Coopmat).map(|matrices| {
-        let (filling, others): (Vec<_>, Vec<_>) = tall(matrices, 1, 1).partition(fills);
-        filling
-            .into_iter()
-            .chain(others.into_iter().rev())
-            .collect()
-    });
-    let threads = a
-        .values
-        .size
-        .next_power_of_two()
-        .clamp(64, 128)
-        .max(job.gpu.subgroup.unwrap_or(1));
-    let portable = iproduct!([16, 8, 4, 2, 1], [threads, 128]).flat_map(|(rows, threads)| {
-        splits(
-            Tile {
-                threads,
-                rows: shape.run.min(rows),
-                ..Tile::default()
-            },
-            threads,
-            512,
-        )
-    });
-    vec![
-        (Tier::Fragments, fragments),
-        (Tier::Coopmat, coopmat),
-        (Tier::Portable, Ok(portable.collect())),
-    ]
-}
-
-/// The subgroups over which a head is spread, so that it stays in registers.
-fn across(a: &AttentionKernel) -> usize {
-    let needed = (a.keys.size + a.values.size).div_ceil(MAX_ELEMENTS);
-    let whole = (a.values.size / 32).isolate_lowest_one();
-    needed.next_power_of_two().min(whole).clamp(1, 8)
-}
-
 /// The `[m, n, k]` of a tier's matrices and the size of a subgroup, if they suit this attention.
 fn matrices(job: Job<'_>, a: &AttentionKernel, tier: Tier) -> Result<([usize; 3], usize), Refusal> {
     let ([m, n, k], subgroup) = matrix::shape(job.gpu, tier)?;
     let fragments = tier == Tier::Fragments;
     require(a.settings.alibi.is_none(), "it has no ALiBi")?;
+    let fits = job.is_roomy() && (fragments || a.keys.size <= MAX_ELEMENTS);
+    require(
+        fits || !job.gpu.has_matrix_cores(),
+        "a subgroup has too few registers for its matrices",
+    )?;
     let brains = a.types().0.map(|ty| ty == CacheType::BF16);
     require(
         brains == [false; 2] || (brains == [true; 2] && fragments && job.gpu.bf16),
@@ -145,6 +68,10 @@ pub(crate) fn build<'j>(
     tile: Tile,
 ) -> Result<Built<'j>, Refusal> {
     require(tile.rows > 0 && tile.split > 0, "the tile is empty")?;
+    require(
+        tier != Tier::Portable || !tile.staged,
+        "only matrices are staged",
+    )?;
     let shape = Shape::new(job, a);
     let (key_size, value_size, row_groups) =
         (a.keys.size, a.values.size, shape.rows.div_ceil(tile.rows));
@@ -209,7 +136,7 @@ pub(crate) fn build<'j>(
         shader = shader.define("SOFT_CAP", float(cap.0));
     }
 
-    let counters = if tile.split > 1 {
+    let counters = if tile.split > 1 && !tile.staged {
         row_groups * a.kv_heads
     } else {
         0
@@ -233,14 +160,25 @@ type Fitted<'j> = Result<Shader<'j>, Refusal>;
 fn portable<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
     let subgroups = tile.threads / job.gpu.subgroup.unwrap_or(1);
     let aligned = a.keys.size.is_multiple_of(8) && a.page.is_multiple_of(8);
+    let (reuse, elements) = (tile.reuse.max(1), a.values.size.div_ceil(tile.threads));
+    // The octets that are loaded together. Few rows wait for memory, and many need the registers.
+    let batch = |octets: usize, most: usize| {
+        let even = (1..=most).rfind(|&batch| octets.is_multiple_of(batch));
+        even.unwrap_or(1)
+    };
+    let key_batch = batch(a.keys.size.div_ceil(8), (64 / tile.rows / reuse).min(16));
     let shader = shader
         .define("ALIGNED", u8::from(aligned))
-        .shared("vec4", "queries", tile.rows * 2 * a.keys.size.div_ceil(8))
-        .shared("vec4", "weights", tile.rows * tile.threads / 4)
+        .numbers(&[("REUSE", reuse), ("ELEMENTS", elements)])
+        .numbers(&[
+            ("KEY_BATCH", key_batch),
+            ("VALUE_BATCH", batch(4, 4 / elements)),
+        ])
         .shared("float", "maxima", tile.rows * subgroups)
-        .shared("uint", "starts", tile.threads)
+        .shared("uint", "starts", reuse * tile.threads)
         .exchange(true);
-    Ok(joining(shader, a, tile, 1))
+    let working = a.keys.size.next_multiple_of(8) + reuse * tile.threads;
+    Ok(joining(shader, tile, 1, working.max(a.values.size)))
 }
 
 fn sliced<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
@@ -262,7 +200,7 @@ fn sliced<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile)
         shader = shader.shared("vec4", "partials", 2 * own_rows * tile.threads);
     }
     if tile.rows <= m {
-        return Ok(joining(shader, a, tile, teams));
+        return Ok(joining(shader, tile, teams, a.values.size));
     }
     require(
         tile.split == 1 && tile.rows == m * teams,
@@ -281,27 +219,42 @@ fn parts<'j>(shader: Shader<'j>, a: &AttentionKernel, across: usize) -> Shader<'
 }
 
 fn staged<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
+    require(tile.split == 1, "a workgroup has the whole head")?;
     Ok(
         carrying(parts(shader, a, 1), job, a, Tier::Fragments, tile)?
             .numbers(&[("STAGED", 1), ("SLICES", 1), ("HIGH", tile.reuse)])
             .define("OWN_ROWS", 2 * tile.reuse)
-            .shared("uvec4", "pool", 2 * 32 * pieces(a)),
+            .shared("uvec4", "pool", 2 * 32 * pieces(a, tile)),
     )
 }
 
 fn shared<'j>(shader: Shader<'j>, job: Job<'j>, a: &AttentionKernel, tile: Tile) -> Fitted<'j> {
     require(tile.reuse == 1, "a subgroup has one matrix of rows")?;
-    let vectors = 32 * (a.keys.size / 8 + 1) + 5 * a.values.size + 9 * tile.rows;
+    require(
+        a.values.size.is_multiple_of(32 * tile.split),
+        "the values do not divide among the workgroups",
+    )?;
+    // In vectors. Each stride has a spare one, which spreads rows over the banks.
+    let [key, value, desk] = [a.keys.size / 8, 32 / 8, 32 / 4].map(|vectors| vectors + 1);
+    let own_values = a.values.size / tile.split;
+    let (values_at, desks_at) = (32 * key, 32 * key + value * own_values);
     Ok(carrying(shader, job, a, Tier::Coopmat, tile)?
+        .numbers(&[
+            ("KEY_STRIDE", key),
+            ("VALUE_STRIDE", value),
+            ("DESK_STRIDE", desk),
+        ])
+        .numbers(&[("VALUES_AT", values_at), ("DESKS_AT", desks_at)])
+        .define("OWN_VALUES", own_values)
         .define("OCTETS", 4 * tile.rows / tile.threads)
-        .shared("uvec4", "pool", vectors))
+        .shared("uvec4", "pool", desks_at + desk * tile.rows))
 }
 
-/// For a template that ends with `finish`, of `slices` results.
-fn joining<'j>(shader: Shader<'j>, a: &AttentionKernel, tile: Tile, slices: usize) -> Shader<'j> {
+/// For a template that ends with `finish`, of `slices` results. Each has `room` for a row.
+fn joining(shader: Shader<'_>, tile: Tile, slices: usize, room: usize) -> Shader<'_> {
     shader
         .define("SLICES", slices)
-        .shared("float", "outputs", slices * tile.rows * a.values.size)
+        .shared("vec4", "outputs", (slices * tile.rows * room).div_ceil(4))
         .shared("vec2", "totals", slices * tile.rows)
         .shared("uint", "arrived", 1)
 }
@@ -316,14 +269,15 @@ fn carrying<'j>(
 ) -> Fitted<'j> {
     let (shape @ [m, ..], subgroup) = matrices(job, a, tier)?;
     require(
-        tile.staged && tile.split == 1 && tile.rows * subgroup == m * tile.reuse * tile.threads,
+        tile.staged && tile.rows * subgroup == m * tile.reuse * tile.threads,
         "the rows do not match the subgroups",
     )?;
     Ok(shader
         .matrices(shape, tier == Tier::Fragments)
-        .define("CARRIED", pieces(a).div_ceil(tile.threads / 32)))
+        .define("CARRIED", pieces(a, tile).div_ceil(tile.threads / 32)))
 }
 
-fn pieces(a: &AttentionKernel) -> usize {
-    (a.keys.size + a.values.size) / 8
+/// The pieces of a block that such a workgroup loads.
+fn pieces(a: &AttentionKernel, tile: Tile) -> usize {
+    (a.keys.size + a.values.size / tile.split) / 8
 }

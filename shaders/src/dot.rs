@@ -40,9 +40,11 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
     let mut tiles = if product.streams() {
         streaming(product)
     } else {
-        tiled(product)
+        tiled(product, tier)
     };
-    tiles.retain(|tile| tile.threads <= product.job.gpu.max_threads);
+    // The compilers of small GPUs spill registers to fit a workgroup of 1024.
+    let gpu = product.job.gpu;
+    tiles.retain(|tile| tile.threads <= gpu.max_threads && (tile.threads <= 512 || !gpu.unified));
     Ok(tiles)
 }
 
@@ -88,13 +90,13 @@ fn streaming(product: &Product<'_>) -> Vec<Tile> {
 }
 
 /// With many rows, the input is prepared once and a thread holds a tile of sums.
-fn tiled(product: &Product<'_>) -> Vec<Tile> {
-    let shapes = iproduct!(
-        [TILED_ROWS, 2 * TILED_ROWS],
-        [4, 2, 1],
-        [128, 256],
-        [1, 2, 4, 8]
-    );
+fn tiled(product: &Product<'_>, tier: Tier) -> Vec<Tile> {
+    // Twice the rows unpack and load each weight half as often, which matters beside integer products.
+    let mut heights = [TILED_ROWS, 2 * TILED_ROWS];
+    if tier == Tier::IntegerDot && product.job.is_roomy() && product.sharing() >= 4 * TILED_ROWS {
+        heights.reverse();
+    }
+    let shapes = iproduct!(heights, [4, 2, 1], [128, 256], [1, 2, 4, 8]);
     let tile = |(rows, reuse, threads, split)| Tile {
         threads,
         rows,
@@ -140,19 +142,14 @@ pub(crate) fn build<'j>(
         "the tile has no whole bands",
     )?;
     require(tile.shares <= 1, "a tile has one workgroup")?;
-    let (integer, strips) = (tier == Tier::IntegerDot, 4 * product.tiles);
+    let integer = tier == Tier::IntegerDot;
     let reduces = !product.matmul.prologue.reductions.is_empty();
-    let (vectors, summaries) = if integer {
-        (2 * strips, strips)
-    } else {
-        (8 * strips, 0)
-    };
+    let vectors = if integer { 12 } else { 32 };
     let (staged_rows, values_at) = product.staging(tile);
-    let summaries_at = values_at + 16 * staged_rows * vectors;
     let numbers = [
         ("INTEGER", integer.into()),
         ("STAGED", tile.staged.into()),
-        ("SUMMARIES_AT", summaries_at),
+        ("VECTORS", vectors),
     ];
 
     let pieces = if product.job.gpu.subgroup.is_some_and(|size| size >= 4) {
@@ -160,7 +157,7 @@ pub(crate) fn build<'j>(
     } else {
         4
     };
-    let mut shader = product
+    let shader = product
         .multiplier("dot.glsl", tile)
         .numbers(&numbers)
         .define("REUSE", tile.reuse)
@@ -174,23 +171,17 @@ pub(crate) fn build<'j>(
         let stage = product
             .stage("dot_stage.glsl", product.slots(tile), tile)
             .numbers(&numbers)
+            .define("GROUP_ROWS", tile.rows)
             .exchange(reduces);
-        let workspace_bytes = summaries_at + 16 * staged_rows * summaries;
+        let workspace_bytes = values_at + 16 * staged_rows * product.tiles * vectors;
         return Ok(Built {
             shaders: vec![stage, shader],
             workspace_bytes,
             ..Built::default()
         });
     }
-    if integer {
-        shader = shader.shared("vec4", "summaries", tile.rows * summaries);
-    }
     let shader = shader
-        .shared(
-            if integer { "uvec4" } else { "vec4" },
-            "inputs",
-            tile.rows * vectors,
-        )
+        .shared("uvec4", "inputs", tile.rows * product.tiles * vectors)
         .shared("float", "scales", tile.rows)
         .chain(product.sharing() == 1 && product.bytes() < CHAINED_BYTES)
         .exchange(reduces);

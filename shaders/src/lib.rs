@@ -205,6 +205,12 @@ struct Built<'j> {
 }
 
 impl<'j> Job<'j> {
+    /// Whether a thread can have about 200 registers and still leave room for others. Intel's narrow
+    /// subgroups give it 128, as Apple's GPUs do, and wider ones are of phones or of older cards.
+    fn is_roomy(self) -> bool {
+        self.gpu.subgroup == Some(32) && (self.gpu.integer_dot || !self.gpu.unified)
+    }
+
     fn tiers(self) -> Vec<(Tier, Tiles)> {
         match &self.kernel.body {
             Body::Loops(nests) => vec![(Tier::Portable, Ok(loops::tiles(self, nests)))],

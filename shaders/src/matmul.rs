@@ -1,5 +1,6 @@
 //! Orders the tiers of a matmul, and holds what their shaders have in common.
 
+use itertools::Itertools;
 use tensorkiln_ir::{Expr, MatMul, Part, Plan, Refusal, Tier, Tile};
 
 use crate::layout::{self, Bands, TILE_DEPTH};
@@ -27,7 +28,9 @@ pub(crate) fn tiers<'j>(job: Job<'j>, matmul: &'j MatMul) -> Vec<(Tier, Tiles)> 
     let matrices =
         [Tier::Fragments, Tier::Coopmat].map(|tier| (tier, matrix::tiles(&product, tier)));
     let long = matmul.experts.is_none() && product.rows > 2 && product.bytes() > MANY_BYTES;
-    if product.streams() && !(long && matrices[0].1.is_ok()) {
+    // Matrices of 8 by 8 read so much shared memory for their products that integers do better.
+    let small = job.gpu.has_matrix_cores() && job.gpu.coopmat.iter().all(|[m, n, _]| m * n <= 64);
+    if (product.streams() && !(long && matrices[0].1.is_ok())) || (small && dots[0].1.is_ok()) {
         [dots, matrices]
     } else {
         [matrices, dots]
@@ -205,6 +208,12 @@ impl<'j> Product<'j> {
             .map(|part| part.weights)
             .zip(self.bands.iter().copied())
             .collect();
+        let firsts: Vec<usize> = (0..parts.len()).unique_by(|&at| parts[at].layout).collect();
+        let layout = |part: &Part| {
+            firsts
+                .iter()
+                .position(|&at| parts[at].layout == part.layout)
+        };
         layout::describe(
             self.shader(template, tile.threads, self.groups(tile), tile),
             &matrices,
@@ -214,15 +223,9 @@ impl<'j> Product<'j> {
         .define("UNSHARED", self.blocks(tile).0)
         .part_groups(&self.groups_across(tile.columns))
         .numbers(&[("GROUP_ROWS", tile.rows), ("GROUP_WIDTH", tile.columns)])
-        .table(
-            "LAYOUT",
-            parts.iter().map(|part| {
-                parts
-                    .iter()
-                    .take_while(|other| other.layout != part.layout)
-                    .count()
-            }),
-        )
+        .define("LAYOUTS", firsts.len())
+        .table("LAYOUT", parts.iter().flat_map(layout))
+        .table("FIRST_WITH", &firsts)
         .table("COLUMNS", parts.iter().map(|part| part.columns))
         .table("LANES", parts.iter().map(|part| part.lanes))
     }

@@ -77,13 +77,20 @@ fn chunk(tile: Tile, m: usize) -> usize {
     1 << fitting.clamp(1, 8).ilog2()
 }
 
+/// The octets of each strip that `coopmat` takes at a time: enough to give each slice a step, and
+/// more while they leave shared memory for other workgroups.
+fn octets(tile: Tile, k: usize, gpu: &Gpu) -> usize {
+    let fitting = (gpu.shared_memory / 3 / 16 / (tile.rows + tile.columns)).saturating_sub(1) / 4;
+    1 << fitting.max(tile.split * k / 32).clamp(1, 4).ilog2()
+}
+
 /// A tile, with how it is dealt out.
 struct Candidate<'p> {
     product: &'p Product<'p>,
     tile: Tile,
     arrangement: Arrangement,
-    /// The `m` and `n` of a matrix.
-    matrix: [usize; 2],
+    /// The `[m, n, k]` of a matrix.
+    matrix: [usize; 3],
     fragments: bool,
 }
 
@@ -104,16 +111,22 @@ impl Candidate<'_> {
         let loading = match (self.fragments, tile.staged) {
             (true, true) => 2 * wide * self.strip_words(),
             (true, false) => 2 * wide * self.strip_words() + 24,
-            (false, _) => 16,
+            (false, _) => {
+                let octets = octets(tile, self.matrix[2], self.product.job.gpu);
+                let each = |count: usize| (4 * count).div_ceil(tile.threads);
+                let weights = self.product.strip_words() * each(tile.columns);
+                4 * tile.reuse + weights + 4 * each(octets * tile.rows) + 8
+            }
         };
         sums + 4 * tile.reuse + 32 + loading
     }
 
     /// Whether it is of a kind that can win.
     fn sensible(&self) -> bool {
-        let (product, tile, [m, n]) = (self.product, self.tile, self.matrix);
+        let (product, tile, [m, n, _]) = (self.product, self.tile, self.matrix);
         let Arrangement { down, across, wide } = self.arrangement;
         let (high, experts) = (tile.reuse, product.matmul.experts.is_some());
+        let most_registers = if product.job.is_roomy() { 256 } else { 128 };
         let suits_tier = match (self.fragments, tile.staged) {
             (true, true) => {
                 let tall = high != 3 && 8 * tile.rows >= product.sharing().min(512);
@@ -121,20 +134,21 @@ impl Candidate<'_> {
             }
             (true, false) => across == 1 && high <= 2 && [1, 2, 4].contains(&wide),
             // Drivers that emulate matrices take very long over many.
-            (false, staged) => !staged && high * wide <= m * n / 16,
+            (false, staged) => !staged && high <= 4 && high * wide <= m * n / 16,
         };
         suits_tier
             && tile.rows < 2 * product.sharing().max(m) + usize::from(experts)
             && (if tile.rows < 64 { 4 } else { 8 }..=16).contains(&self.subgroups())
             && (down == 1 || high >= 4)
             && (tile.shares == 0 || (!experts && product.blocks(tile).1 > 0))
-            && self.registers() <= 256.min(REGISTERS / self.subgroups())
+            && self.registers() <= most_registers.min(REGISTERS / self.subgroups())
     }
 
-    /// In cycles of a multiprocessor. The weights of the terms were fitted to an H200's times.
+    /// In cycles of a multiprocessor. The terms of `fragments` were fitted to an H200's times. Those of
+    /// `coopmat` count the instructions that AMD's devices need, whose products are slower.
     fn cost(&self) -> usize {
-        let (product, tile, [m, n]) = (self.product, self.tile, self.matrix);
-        let (Arrangement { down, wide, .. }, high) = (self.arrangement, tile.reuse);
+        let (product, tile, [m, n, _]) = (self.product, self.tile, self.matrix);
+        let (Arrangement { wide, .. }, high) = (self.arrangement, tile.reuse);
         // What a subgroup issues for a tile of the depth, and how long it waits.
         let decoding = 12 * wide * self.strip_words();
         let (loading, waiting) = match (self.fragments, tile.staged) {
@@ -143,9 +157,13 @@ impl Candidate<'_> {
                 150,
             ),
             (true, false) => (decoding + 40 * high, 420 * high),
-            (false, _) => (16 * wide * n / down + 8 * high * m, 1200),
+            (false, _) => {
+                let sharing = 12 * (tile.columns + tile.rows) * tile.split / self.subgroups();
+                (sharing + 2 * (high * m + wide * n), 600 * tile.split)
+            }
         };
-        let issuing = 3 * high * wide * m * n / 16 + loading;
+        let slowness = if self.fragments { 3 } else { 8 };
+        let issuing = slowness * high * wide * m * n / 16 + loading;
         let resident = REGISTERS / (self.subgroups() * self.registers());
         let time = |groups: usize, pieces: usize, joining: usize| {
             let (groups, turns) = (
@@ -188,7 +206,7 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
                     staged,
                 },
                 arrangement: Arrangement { down, across, wide },
-                matrix: [m, n],
+                matrix: [m, n, k],
                 fragments,
             },
         )
@@ -219,12 +237,15 @@ pub(crate) fn build<'j>(
         tile.shares <= 1 || (tile.split == 1 && tile.shares <= product.tiles),
         "the depth cannot be shared so",
     )?;
-    let operands = tile.split * tile.rows / m;
-    let chunk = chunk(tile, m);
-    let loaded = if fragments {
-        2 * chunk * operands * 32 * usize::from(tile.staged)
+    // The vectors of the input in a chunk, and all that are in shared memory.
+    let (chunk, inputs, loaded) = if fragments {
+        let chunk = chunk(tile, m);
+        let inputs = chunk * tile.split * tile.rows / m * 32;
+        (chunk, inputs, 2 * inputs * usize::from(tile.staged))
     } else {
-        tile.columns * (TILE_DEPTH / 8 + 1)
+        let chunk = octets(tile, k, product.job.gpu);
+        let lines = tile.rows + tile.columns;
+        (chunk, 4 * chunk * tile.rows, lines * (4 * chunk + 1))
     };
     let summed = tile.split * down * m * (tile.columns / 4 + 1);
 
@@ -251,10 +272,8 @@ pub(crate) fn build<'j>(
             ("HIGH", tile.reuse),
             ("WIDE", wide),
             ("STAGED", tile.staged.into()),
-            (
-                "CARRIED",
-                (chunk * operands).div_ceil(tile.threads / subgroup),
-            ),
+            ("CARRIED", inputs.div_ceil(tile.threads)),
+            ("BANDS_EACH", (4 * tile.columns).div_ceil(tile.threads)),
         ])
         .define(
             "WHOLE_BANDS",
@@ -277,6 +296,7 @@ pub(crate) fn build<'j>(
     let stage = product
         .stage("matrix_stage.glsl", groups, tile)
         .numbers(&[("FRAGMENTS", fragments.into()), ("TAKEN", taken)])
+        .define("GROUP_ROWS", tile.rows)
         .exchange(true);
     let (rows, values_at) = product.staging(tile);
     let records_at = values_at + 2 * rows * product.tiles * TILE_DEPTH;

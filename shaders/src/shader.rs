@@ -26,6 +26,7 @@ const TEMPLATES: &[(&str, &str)] = templates![
     "dot_input",
     "dot_stage",
     "functions",
+    "halves",
     "input",
     "lookup",
     "loops",
@@ -59,8 +60,9 @@ pub(crate) struct Shader<'j> {
     groups: usize,
     chained: bool,
     defines: Vec<String>,
-    /// The size of an element, the count and the declaration of each shared array.
-    shared: Vec<(usize, usize, String)>,
+    /// The declarations of its shared arrays.
+    shared: String,
+    shared_bytes: usize,
 }
 
 impl<'j> Shader<'j> {
@@ -72,7 +74,8 @@ impl<'j> Shader<'j> {
             groups,
             chained: false,
             defines: Vec::new(),
-            shared: Vec::new(),
+            shared: String::new(),
+            shared_bytes: 0,
         };
         let [x, y, _] = shader.grid();
         let subgroup = job.gpu.subgroup.unwrap_or(1);
@@ -130,14 +133,10 @@ impl<'j> Shader<'j> {
             .last()
             .and_then(|last| last.to_digit(10))
             .unwrap_or(1);
-        self.shared.push((
-            4 * words as usize,
-            count,
-            format!("shared {element} {name}[{count}];\n"),
-        ));
-        // The widest go first, so that none needs padding.
-        self.shared
-            .sort_by_key(|&(size, ..)| std::cmp::Reverse(size));
+        // Mesa packs arrays in the order of their use, and reads a vector whole only if it is aligned.
+        let length = count.next_multiple_of(4 / words as usize);
+        self.shared_bytes += 4 * words as usize * length;
+        self.shared += &format!("shared {element} {name}[{length}];\n");
         self.define(&name.to_uppercase(), count)
     }
 
@@ -162,10 +161,7 @@ impl<'j> Shader<'j> {
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
-        self.shared
-            .iter()
-            .map(|&(size, count, _)| size * count)
-            .sum()
+        self.shared_bytes
     }
 
     pub(crate) fn grid(&self) -> [usize; 3] {
@@ -189,11 +185,7 @@ impl<'j> Shader<'j> {
 
     fn expand(&self, name: &str, glsl: &mut String) {
         match name {
-            "shared" => glsl.extend(
-                self.shared
-                    .iter()
-                    .map(|(.., declaration)| declaration.as_str()),
-            ),
+            "shared" => glsl.push_str(&self.shared),
             "hooks" => glsl.push_str(&hooks::hooks(self.job)),
             _ => {
                 let (_, text) = TEMPLATES

@@ -118,6 +118,8 @@ uvec4 cleaned(uvec4 pairs) {
 #define scale_for(head, size, element, position) (((head) * ((size) / 32) + (element) / 32) * PAGE + (position) % PAGE)
 
 #ifdef OUTPUTS
+#define output_at(index) outputs[(index) / 4][(index) % 4]
+
 // Joins the SLICES entries of `outputs`, which `totals` (largest score, sum of weights) go with,
 // and then the `shares` workgroups that had work. Whichever ends last adds those up, in order.
 void finish(uint shares) {
@@ -131,7 +133,7 @@ void finish(uint shares) {
         [[unroll]] for (uint slice = 0; slice < SLICES; slice++) {
             vec2 total = totals[slice * GROUP_ROWS + row];
             weight += exp2(total.x - top) * total.y;
-            value += exp2(total.x - top) * outputs[slice * size + element];
+            value += exp2(total.x - top) * output_at(slice * size + element);
         }
         if (SPLIT == 1 || shares == 1) {
             if (exists(row)) OutFloats(arguments[6]).at[row_index(row) * VALUE_SIZE + element % VALUE_SIZE] = value / divisor(row, top, weight);

@@ -245,7 +245,7 @@ void main() {
             if (LANE % 4 == 0 && PART == 0) totals[SLICE * GROUP_ROWS + row] = vec2(top[next], total);
             [[unroll]] for (uint at = 0; at < OWN_VALUES / 4; at++) {
                 uint element = FIRST_VALUE + at / 2 * 8 + LANE % 4 * 2 + at % 2;
-                outputs[(SLICE * GROUP_ROWS + row) * VALUE_SIZE + element] = sums[next / 2][at / 2][next % 2 * 2 + at % 2];
+                output_at((SLICE * GROUP_ROWS + row) * VALUE_SIZE + element) = sums[next / 2][at / 2][next % 2 * 2 + at % 2];
             }
         }
 #endif

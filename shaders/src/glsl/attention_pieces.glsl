@@ -18,7 +18,7 @@
 #endif
 
 // A block has KEY_SIZE / 8 pieces of keys, and then those of the values.
-const uint KEY_PIECES = KEY_SIZE / 8, PIECES = KEY_PIECES + VALUE_SIZE / 8;
+const uint KEY_PIECES = KEY_SIZE / 8, PIECES = KEY_PIECES + OWN_VALUES / 8;
 
 #define CREW_LANE (THREAD % 32)
 #define key_position(piece) (CREW_LANE / 8 * 8 + (piece) % 4 * 2 + CREW_LANE / 4 % 2)

@@ -1,13 +1,12 @@
 // Flash attention on cooperative matrices of any layout. Keys and values pass through shared memory,
 // and so do the M rows of each subgroup, on its desk. There a team of threads has a row, and each of
-// them OCTETS of its 32 columns.
+// them OCTETS of its 32 columns. For a wide head, SPLIT workgroups each sum a share of the values.
 
 #include "attention_pieces.glsl"
 
-// Each stride has a spare vector, which spreads rows over the banks.
-const uint KEY_STRIDE = KEY_SIZE / 8 + 1, VALUE_STRIDE = 5, DESK_STRIDE = 9, TEAM = 4 / OCTETS;
-const uint VALUES_AT = 32 * KEY_STRIDE, DESKS_AT = VALUES_AT + VALUE_SIZE * VALUE_STRIDE;
+const uint TEAM = 4 / OCTETS;
 
+#define FIRST_VALUE (SHARE * OWN_VALUES)
 #define ROW (THREAD / TEAM)
 #define DESK (DESKS_AT + SUBGROUP_INDEX * M * DESK_STRIDE)
 #define on_desk(vector) pool[DESKS_AT + ROW * DESK_STRIDE + vector]
@@ -18,7 +17,7 @@ const uint VALUES_AT = 32 * KEY_STRIDE, DESKS_AT = VALUES_AT + VALUE_SIZE * VALU
 #define octet_of(a, b) uvec4(pair_of(a.xy), pair_of(a.zw), pair_of(b.xy), pair_of(b.zw))
 
 Left queries[KEY_SIZE / K];
-Sums sums[VALUE_SIZE / N];
+Sums sums[OWN_VALUES / N];
 float scale, top = LOWEST, weight = 0.0;
 Piece carried[CARRIED];
 
@@ -42,7 +41,7 @@ void load_queries() {
 void fetch(uint page, uint block) {
     [[unroll]] for (uint next = 0; next < CARRIED; next++) {
         uint piece = min(carried_piece(next), PIECES - 1);
-        carried[next] = is_before(next, KEY_PIECES) ? key_piece(page, block, piece) : value_piece(page, block, piece - KEY_PIECES);
+        carried[next] = is_before(next, KEY_PIECES) ? key_piece(page, block, piece) : value_piece(page, block, FIRST_VALUE / 8 + piece - KEY_PIECES);
     }
 }
 
@@ -102,11 +101,11 @@ void weigh(uint block, ivec2 seen) {
 void add_values() {
     Sums factors;
     from_desk(factors, 4);
-    [[unroll]] for (uint next = 0; next < VALUE_SIZE / N; next++) sums[next] *= factors;
+    [[unroll]] for (uint next = 0; next < OWN_VALUES / N; next++) sums[next] *= factors;
     for (uint step = 0; step < 4; step += K / 8) {
         Left weights;
         from_desk(weights, step);
-        [[unroll]] for (uint next = 0; next < VALUE_SIZE / N; next++) sums[next] = add_product(weights, VALUES_AT + next * N * VALUE_STRIDE + step, VALUE_STRIDE, sums[next]);
+        [[unroll]] for (uint next = 0; next < OWN_VALUES / N; next++) sums[next] = add_product(weights, VALUES_AT + next * N * VALUE_STRIDE + step, VALUE_STRIDE, sums[next]);
     }
 }
 
@@ -124,22 +123,22 @@ void attend_run(Run run) {
 }
 
 void main() {
-    if (GROUP >= ROW_GROUPS * KV_HEADS || FIRST_ROW >= ROW_COUNT) return;
+    if (GROUP >= ROW_GROUPS * KV_HEADS * SPLIT || FIRST_ROW >= ROW_COUNT) return;
     load_queries();
-    [[unroll]] for (uint next = 0; next < VALUE_SIZE / N; next++) sums[next] = Sums(0.0);
+    [[unroll]] for (uint next = 0; next < OWN_VALUES / N; next++) sums[next] = Sums(0.0);
     [[dont_unroll]] for (uint token = token_of(0); token <= token_of(GROUP_ROWS);) {
         Run run = run_from(token);
         attend_run(run);
         token = run.end;
     }
     float inverse = 1.0 / divisor(ROW, top, within(TEAM, false, weight));
-    [[unroll]] for (uint chunk = 0; chunk < VALUE_SIZE / 32; chunk++) {
+    [[unroll]] for (uint chunk = 0; chunk < OWN_VALUES / 32; chunk++) {
         hand_over();
         [[unroll]] for (uint step = 0; step < 32 / N; step++) to_desk(sums[chunk * 32 / N + step], step * N / 4);
         hand_over();
         [[unroll]] for (uint next = 0; next < 2 * OCTETS; next++) {
             uint quad = own(next, 2 * OCTETS);
-            if (exists(ROW)) OutFloats4(arguments[6]).at[row_index(ROW) * VALUE_SIZE / 4 + 8 * chunk + quad] = uintBitsToFloat(on_desk(quad)) * inverse;
+            if (exists(ROW)) OutFloats4(arguments[6]).at[(row_index(ROW) * VALUE_SIZE + FIRST_VALUE) / 4 + 8 * chunk + quad] = uintBitsToFloat(on_desk(quad)) * inverse;
         }
     }
 }

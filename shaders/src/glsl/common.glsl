@@ -78,10 +78,15 @@ VIEW(Counters, uint, 4, coherent);
 #define owns(part, group) (part < PARTS && group >= FIRST_GROUP(part))
 #define part_of(group) (owns(3, group) ? 3 : owns(2, group) ? 2 : owns(1, group) ? 1 : 0)
 
-// Calls `f` with the last part for which `chosen` holds, or with 0. The part must be a constant
-// there, and drivers do not unroll a loop around so much code.
-#define FOR_PART(chosen, f) \
-    if (PARTS > 3 && chosen(3)) f(3); else if (PARTS > 2 && chosen(2)) f(2); else if (PARTS > 1 && chosen(1)) f(1); else f(0)
+// Calls `f` with the last number below `count` for which `chosen` holds, or with 0. It must be a
+// constant there, and drivers do not unroll a loop around so much code. They inline each call before
+// they drop any, so none is written that cannot happen.
+#define FOR_ONE_OF(count, chosen, f) PASTED(ONE_OF_, count)(chosen, f)
+#define PASTED(a, b) a##b
+#define ONE_OF_1(chosen, f) f(0)
+#define ONE_OF_2(chosen, f) if (chosen(1)) f(1); else ONE_OF_1(chosen, f)
+#define ONE_OF_3(chosen, f) if (chosen(2)) f(2); else ONE_OF_2(chosen, f)
+#define ONE_OF_4(chosen, f) if (chosen(3)) f(3); else ONE_OF_3(chosen, f)
 
 #define INFINITY uintBitsToFloat(0x7f800000u)
 #define largest_of(v) max(max(v.x, v.y), max(v.z, v.w))

@@ -9,31 +9,28 @@
 #include "common.glsl"
 #include "product.glsl"
 
-#if STAGED
-#define get_floats(index) Floats4(advance(workspace, VALUES_AT)).at[index]
-#define get_words(index) Words4(advance(workspace, VALUES_AT)).at[index]
-#define get_summary(index) Floats4(advance(workspace, SUMMARIES_AT)).at[index]
-#define get_scale(index) Floats(workspace).at[index]
-#else
 #include "dot_input.glsl"
-#define get_floats(index) inputs[index]
-#define get_words(index) inputs[index]
-#define get_summary(index) summaries[index]
-#define get_scale(index) scales[index]
+
+// A vector of a row's record, for this thread's strip of the `tile` at hand.
+#if STAGED
+#define prepared(row, vector) \
+    Words4(advance(workspace, VALUES_AT + 16 * (record_at(first_slot, tile) + THREAD % 4))).at[row * VECTORS + 4 * vector]
+#define get_scale(row) Floats(workspace).at[first_slot + row]
+#else
+#define prepared(row, vector) inputs[record_at(row, tile) + 4 * vector + THREAD % 4]
+#define get_scale(row) scales[row]
 #endif
 
 const uint CREWS = THREADS / 32, ITEMS = GROUP_WIDTH / 8 / REUSE * SPLIT, SPAN = ceiling(TILES, SPLIT);
 // The four threads of a row of weights add up their sums if they are in one subgroup.
 const uint PIECES = SUBGROUP >= 4 ? 1 : 4;
 
-#define FIRST_PREPARED (STAGED == 1 ? first_slot : 0)
-
 Strip strips[UNROLL][REUSE];
 float sums[REUSE][GROUP_ROWS];
 
 // Adds the products of one tile of the depth.
 void add_tile(const uint part, const uint step, uint tile) {
-    uint lane = THREAD % 32, strip = THREAD % 4, slot = FIRST_PREPARED;
+    uint lane = THREAD % 32;
 #if INTEGER
     // Codes of 8 bits are made signed, which takes their offset out.
     const bool wide = BITS(part) == 8 || TABLE(part) == 1;
@@ -51,9 +48,8 @@ void add_tile(const uint part, const uint step, uint tile) {
         }
     }
     [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
-        uint at = (slot + row) * TILES + tile;
-        ivec4 halves[2] = {ivec4(get_words(8 * at + strip)), ivec4(get_words(8 * at + 4 + strip))};
-        vec4 summary = get_summary(4 * at + strip);
+        ivec4 halves[2] = {ivec4(prepared(row, 0)), ivec4(prepared(row, 1))};
+        vec4 summary = uintBitsToFloat(prepared(row, 2));
         [[unroll]] for (uint band = 0; band < REUSE; band++) {
             ivec2 totals = ivec2(0);
             [[unroll]] for (uint quad = 0; quad < 8; quad++) {
@@ -73,7 +69,7 @@ void add_tile(const uint part, const uint step, uint tile) {
         vec4 weights[REUSE];
         [[unroll]] for (uint band = 0; band < REUSE; band++) weights[band] = decoded(part, strips[step][band], lane, quad);
         [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) {
-            vec4 x = get_floats(32 * ((slot + row) * TILES + tile) + 4 * quad + strip);
+            vec4 x = uintBitsToFloat(prepared(row, quad));
             [[unroll]] for (uint band = 0; band < REUSE; band++) {
                 vec4 w = weights[band];
                 sums[band][row] = fma(w.x, x.x, fma(w.y, x.y, fma(w.z, x.z, fma(w.w, x.w, sums[band][row]))));
@@ -129,15 +125,15 @@ void add_tiles(const uint part, uint batch) {
 
 void multiply(const uint part) {
     [[unroll]] for (uint next = 0; next < REUSE * GROUP_ROWS; next++) sums[next / GROUP_ROWS][next % GROUP_ROWS] = 0.0;
+#if !STAGED
     // The first weights are on their way while the input is awaited and prepared.
     load_tiles(part, 0);
     await();
-#if !STAGED
     [[unroll]] for (uint row = 0; row < GROUP_ROWS; row++) prepare_row(some_row(first_slot + row), row);
     barrier();
-#endif
     add_tiles(part, 0);
-    [[dont_unroll]] for (uint batch = 1; batch < BATCHES; batch++) {
+#endif
+    [[dont_unroll]] for (uint batch = 1 - STAGED; batch < BATCHES; batch++) {
         load_tiles(part, batch);
         add_tiles(part, batch);
     }
@@ -154,6 +150,6 @@ void finish(const uint part) {
             uint at = partial_index(row, point % columns * lanes, piece);
             totals += vec2(partials[at], partials[at + lanes - 1]);
         }
-        store(part, results(part, row_at(first_slot + row), int(column), totals * get_scale(FIRST_PREPARED + row)));
+        store(part, results(part, row_at(first_slot + row), int(column), totals * get_scale(row)));
     }
 }

@@ -1,23 +1,24 @@
 // Prepares a row of a matmul's input for `dot.glsl`, in shared memory or in the workspace. Strips
 // are interleaved, so that the four that a crew reads together are neighbours.
 //
-// As floats, a tile is 8 quads of 4 strips. As integers, it is 2 halves of 4 strips, and each strip
-// has a summary: its scale, and the sums of its halves and of all of it.
+// A row has a record of VECTORS for each tile. As floats, that is 8 quads of 4 strips. As integers,
+// it is 2 halves of 4 strips, and then each strip's summary: its scale, and the sums of its halves
+// and of all of it. A workgroup's records of one tile are neighbours, so one address finds them all.
+
+#define record_at(slot, tile) ((((slot) / GROUP_ROWS * TILES + (tile)) * GROUP_ROWS + (slot) % GROUP_ROWS) * VECTORS)
 
 #if STAGED
 #define put_floats(index, value) OutFloats4(advance(workspace, VALUES_AT)).at[index] = value
 #define put_word(index, word, value) OutWords(advance(workspace, VALUES_AT)).at[4 * (index) + word] = value
-#define put_summary(index, value) OutFloats4(advance(workspace, SUMMARIES_AT)).at[index] = value
 #define put_scale(index, value) OutFloats(workspace).at[index] = value
 #else
-#define put_floats(index, value) inputs[index] = value
+#define put_floats(index, value) inputs[index] = floatBitsToUint(value)
 #define put_word(index, word, value) inputs[index][word] = value
-#define put_summary(index, value) summaries[index] = value
 #define put_scale(index, value) scales[index] = value
 #endif
 
 void put_quad(uint slot, uint quad, vec4 values) {
-    uint tile = slot * TILES + quad / 32, strip = quad / 8 % 4;
+    uint own = record_at(slot, quad / 32) + quad / 8 % 4;
 #if INTEGER
     vec4 sizes = abs(values);
     float scale = within(8, true, largest_of(sizes)) * (1.0 / 127.0);
@@ -26,12 +27,12 @@ void put_quad(uint slot, uint quad, vec4 values) {
     const float rounder = 12582912.0;
     ivec4 rounded = floatBitsToInt(fma(values, vec4(1.0 / max(scale, 1e-36)), vec4(rounder))) - floatBitsToInt(rounder);
     uvec4 bytes = uvec4(rounded) & 0xff;
-    float own = within(4, false, float(rounded.x + rounded.y + rounded.z + rounded.w)), other = swap(own, 4);
+    float sum = within(4, false, float(rounded.x + rounded.y + rounded.z + rounded.w)), other = swap(sum, 4);
     if (quad >= 32 * TILES) return;
-    put_word(8 * tile + quad / 4 % 2 * 4 + strip, quad % 4, bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24);
-    if (quad % 8 == 0) put_summary(4 * tile + strip, scale * vec4(1, own, other, own + other));
+    put_word(own + quad / 4 % 2 * 4, quad % 4, bytes.x | bytes.y << 8 | bytes.z << 16 | bytes.w << 24);
+    if (quad % 8 == 0) put_floats(own + 8, scale * vec4(1, sum, other, sum + other));
 #else
-    if (quad < 32 * TILES) put_floats(32 * tile + quad % 8 * 4 + strip, values);
+    if (quad < 32 * TILES) put_floats(own + quad % 8 * 4, values);
 #endif
 }
 

@@ -24,5 +24,5 @@ void run(const uint nest) {
 
 void main() {
 #define is_own(nest) owns(nest, GROUP)
-    FOR_PART(is_own, run);
+    FOR_ONE_OF(PARTS, is_own, run);
 }

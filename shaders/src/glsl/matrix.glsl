@@ -3,6 +3,7 @@
 
 #include "matrices.glsl"
 #include "product.glsl"
+#include "halves.glsl"
 
 #define SUBGROUP_DOWN (SUBGROUP_INDEX % DOWN)
 #define SUBGROUP_ACROSS (SUBGROUP_INDEX / DOWN % ACROSS)

@@ -1,8 +1,9 @@
 // Writes a matmul's input as f16, for cooperative matrices. Each row is divided by its largest
 // value, so that nothing overflows, and the workspace starts with the factors that undo this.
 //
-// Rows are plain for `matrix_shared.glsl`. For `matrix_fragments.glsl` they are as the registers of
-// 16x16 operands, where a thread holds two rows. A workgroup has TAKEN rows: one, or both of these.
+// For `matrix_shared.glsl`, GROUP_ROWS rows are in the order tile, octet, row, strip. For
+// `matrix_fragments.glsl` they are as the registers of 16x16 operands, where a thread holds two rows.
+// A workgroup has TAKEN rows: one, or both of these.
 
 #include "common.glsl"
 #include "functions.glsl"
@@ -34,14 +35,15 @@ void main() {
         uint quad = step * THREADS + THREAD;
         if (quad >= 32 * TILES) break;
         vec4 a = values[0][step] * (1.0 / largest[0]), b = values[TAKEN - 1][step] * (1.0 / largest[TAKEN - 1]);
+        uvec4 pairs = uvec4(packHalf2x16(a.xz), packHalf2x16(b.xz), packHalf2x16(a.yw), packHalf2x16(b.yw));
         if (FRAGMENTS == 1) {
             uint operand = (first / 16 * TILES + quad / 32) * 8 + quad % 8, lane = first % 8 * 4 + quad / 8 % 4;
-            uvec4 pairs = uvec4(packHalf2x16(a.xz), packHalf2x16(b.xz), packHalf2x16(a.yw), packHalf2x16(b.yw));
             uint at = 32 * operand + lane;
             if (TAKEN == 2) OutWords4(staged).at[at] = pairs;
             else [[unroll]] for (uint next = 0; next < 2; next++) OutWords(staged).at[4 * at + 2 * next + first / 8 % 2] = pairs[2 * next];
         } else {
-            OutWords2(staged).at[32 * TILES * first + quad] = uvec2(packHalf2x16(a.xy), packHalf2x16(a.zw));
+            uint octet = (first / GROUP_ROWS * TILES + quad / 32) * 4 + quad % 8 / 2;
+            OutWords2(staged).at[8 * (octet * GROUP_ROWS + first % GROUP_ROWS) + quad / 8 % 4 * 2 + quad % 2] = pairs.xz;
         }
     }
 }

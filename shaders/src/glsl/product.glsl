@@ -34,11 +34,12 @@ void main() {
     prepare_levels();
     barrier();
 #endif
-#define has_layout(other) (LAYOUT(other) == other && LAYOUT(part) == other)
-    FOR_PART(has_layout, multiply);
+#define has_layout(index) (LAYOUT(part) == index)
+#define multiply_as(index) multiply(FIRST_WITH(index))
+    FOR_ONE_OF(LAYOUTS, has_layout, multiply_as);
 #if SHARES > 1
     if (IS_SHARED && !join()) return;
 #endif
 #define is_part(other) (part == other)
-    FOR_PART(is_part, finish);
+    FOR_ONE_OF(PARTS, is_part, finish);
 }

@@ -109,14 +109,17 @@ uint codes(const uint part, Strip strip, const uint quad) {
     return bytes;
 }
 
-// Those weights themselves.
-vec4 decoded(const uint part, Strip strip, uint lane, const uint quad) {
+// Those weights, where they have no codes.
+vec4 floats(const uint part, Strip strip, const uint quad) {
     if (BITS(part) == 32) return uintBitsToFloat(strip.low[quad % MAX_VECTORS]);
-    if (is_float(part)) {
-        uvec2 pairs = uvec2(low_word(strip, 2 * quad), low_word(strip, 2 * quad + 1));
-        if (BRAIN(part) == 1) return uintBitsToFloat(uvec4(pairs << 16, pairs & 0xffff0000u));
-        return vec4(unpackHalf2x16(pairs.x), unpackHalf2x16(pairs.y)).xzyw;
-    }
+    uvec2 pairs = uvec2(low_word(strip, 2 * quad), low_word(strip, 2 * quad + 1));
+    if (BRAIN(part) == 1) return uintBitsToFloat(uvec4(pairs << 16, pairs & 0xffff0000u));
+    return vec4(unpackHalf2x16(pairs.x), unpackHalf2x16(pairs.y)).xzyw;
+}
+
+// Those weights, in any layout.
+vec4 decoded(const uint part, Strip strip, uint lane, const uint quad) {
+    if (is_float(part)) return floats(part, strip, quad);
     // A code in the low bits of 2^23 is a float, with no conversion.
     vec4 raised = uintBitsToFloat(uvec4(codes(part, strip, quad)) >> uvec4(0, 8, 16, 24) & 0xffu | 0x4b000000u);
     precise vec4 centred = raised - float(0x800000 + OFFSET(part));
@@ -127,9 +130,4 @@ vec4 decoded(const uint part, Strip strip, uint lane, const uint quad) {
 // The power of two that brings a row of bf16 or f32 weights into the range of f16.
 float gain(const uint part, uint row) {
     return GAINS(part) == 1 ? Floats(cursor_at(part, row / 8, 0, row % 8 * 4).factors).at[0] : 1.0;
-}
-
-// A quad of weights times that gain.
-vec4 amplified(const uint part, Strip strip, uint lane, const uint quad) {
-    return decoded(part, strip, lane, quad) * (GAINS(part) == 1 ? uintBitsToFloat(strip.factors) : 1.0);
 }
