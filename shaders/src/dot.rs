@@ -42,9 +42,9 @@ pub(crate) fn tiles(product: &Product<'_>, tier: Tier) -> Tiles {
     } else {
         tiled(product, tier)
     };
-    // The compilers of small GPUs spill registers to fit a workgroup of 1024.
+    // The compilers of small GPUs spill registers to fit a larger workgroup than 256.
     let gpu = product.job.gpu;
-    tiles.retain(|tile| tile.threads <= gpu.max_threads && (tile.threads <= 512 || !gpu.unified));
+    tiles.retain(|tile| tile.threads <= gpu.max_threads && (tile.threads <= 256 || !gpu.unified));
     Ok(tiles)
 }
 

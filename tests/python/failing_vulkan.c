@@ -3,7 +3,8 @@
  * of objects that were never destroyed, the bytes that were allocated and not imported, the bytes
  * of all copies that were recorded, and how often each function was called.
  * With KIND set, every device claims to be of that VkPhysicalDeviceType, and to have its first heap
- * twice. It lacks the extension that WITHOUT names. */
+ * twice. It lacks the extension that WITHOUT names. SUBGROUPS gives its smallest and its largest
+ * subgroup, and the stages in which a size can be asked for. */
 
 #include <dlfcn.h>
 #include <stdatomic.h>
@@ -109,6 +110,21 @@ static void other_properties(void *device, int *properties) {
     properties[DEVICE_TYPE] = atoi(getenv("KIND"));
 }
 
+/* VkPhysicalDeviceSubgroupSizeControlProperties, whose first two fields every link has. */
+struct Subgroups {
+    int type;
+    struct Subgroups *next;
+    int smallest, largest, count, stages;
+};
+
+static void (*real_chain)(void *, struct Subgroups *);
+static void other_subgroups(void *device, struct Subgroups *link) {
+    enum { SIZE_CONTROL = 1000225000 };
+    for (real_chain(device, link); link; link = link->next)
+        if (link->type == SIZE_CONTROL)
+            sscanf(getenv("SUBGROUPS"), "%d %d %d", &link->smallest, &link->largest, &link->stages);
+}
+
 /* VkPhysicalDeviceMemoryProperties. */
 struct Memory {
     int types[65], heap_count;
@@ -135,6 +151,8 @@ static void *wrap(const char *wanted, void *found) {
         return real_properties = found, other_properties;
     if (found && getenv("KIND") && !strcmp(wanted, "vkGetPhysicalDeviceMemoryProperties"))
         return real_memory = found, other_memory;
+    if (found && getenv("SUBGROUPS") && !strcmp(wanted, "vkGetPhysicalDeviceProperties2"))
+        return real_chain = found, other_subgroups;
     return found;
 }
 

@@ -227,6 +227,13 @@ def test_a_subgroup_size_that_cannot_be_pinned_is_not_used(evaluate, variables):
     assert evaluate("vulkan", variables).returncode == 0
 
 
+def test_subgroups_have_the_only_size_or_the_smallest_that_can_be_pinned(variables):
+    compute = 32
+    sizes = {"64 64 0": 64, "8 32 0": None, f"8 32 {compute}": 8, f"32 64 {compute}": 32}
+    for offered, size in sizes.items():
+        assert described(variables | {"SUBGROUPS": offered}).get("subgroup") == size
+
+
 def test_a_cpu_quota_limits_the_threads(evaluate, tmp_path):
     source = Path(__file__).with_name("mock_cgroup.c")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "mock.so"], check=True)

@@ -39,7 +39,7 @@ void add_tile(const uint part, const uint step, uint tile) {
     vec2 scale[REUSE][2];
     [[unroll]] for (uint band = 0; band < REUSE; band++) {
         [[unroll]] for (uint quad = 0; quad < 8; quad++) {
-            words[band][quad] = int(codes(part, strips[step][band], quad) ^ (wide ? 0x80808080u : 0));
+            words[band][quad] = int(codes(part, strips[step][band], quad) ^ (BITS(part) == 8 ? 0x80808080u : 0));
         }
         [[unroll]] for (uint group = 0; group < 2; group++) {
             vec2 both = scaling(part, strips[step][band], lane, group);

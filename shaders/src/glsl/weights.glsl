@@ -12,11 +12,16 @@ struct Strip {
 #define low_bits(part) (1u << findMSB(BITS(part)))
 #define high_bits(part) (BITS(part) - low_bits(part))
 
+// Integer products take a table's levels as signed bytes, and the others with 128 added.
+#ifndef INTEGER
+#define INTEGER 0
+#endif
+
 // All threads must call it, and pass a barrier, before they decode.
 void prepare_levels() {
 #ifdef LEVELS
     for (uint entry = THREAD; entry < 16 * PARTS; entry += THREADS) {
-        levels[entry] = LEVEL_WORDS(entry / 4) >> entry % 4 * 8 & 0xff;
+        levels[entry] = LEVEL_WORDS(entry / 4) >> entry % 4 * 8 & 0xff ^ INTEGER * 0x80;
     }
 #endif
 }
@@ -98,7 +103,9 @@ uint codes(const uint part, Strip strip, const uint quad) {
     const uint low = low_bits(part), high = high_bits(part);
     uint bytes = low_word(strip, quad * low / 8) >> quad * low % 8 & 0x01010101u * ((1u << low) - 1);
     if (high > 0) {
-        bytes |= (strip.high[quad * high / 8] >> quad * high % 8 & 0x01010101u * ((1u << high) - 1)) << low;
+        // One shift, where Mesa would keep two.
+        uint word = strip.high[quad * high / 8], at = quad * high % 8;
+        bytes |= (at < low ? word << low - at : word >> at - low) & 0x01010101u * ((1u << high) - 1) << low;
     }
 #ifdef LEVELS
     if (TABLE(part) == 1) {
