@@ -77,12 +77,19 @@ pub fn fragments() -> Option<Machine> {
     })
 }
 
+/// Subgroups of 32 get tiles of their own, with matrices and without.
 #[test]
-fn fragments_on_lavapipe() {
+fn fragments_and_large_tiles() {
     let weights = "q4_k".parse().unwrap();
-    let product = matmul::plain(weights, "fragments", [40, 67, 256]).rows(&[40], &[37]);
-    let cases = attention::arrangements().into_iter().chain([product]);
-    check_on(cases.map(|case| (case, Vec::from_iter(fragments()))));
+    let product = matmul::plain(weights, "tall", [40, 67, 256]).rows(&[40], &[37]);
+    let [wide, prompt] = attention::arrangements();
+    let plain = machine("vulkan-subgroups-32", 32, |_| {});
+    let both = Vec::from_iter(fragments().into_iter().chain(plain));
+    check_on([
+        (wide, Vec::from_iter(fragments())),
+        (prompt, both.clone()),
+        (product, both),
+    ]);
 }
 
 #[test]
