@@ -92,10 +92,14 @@ pub fn variances(
                 };
                 let operands: Vec<Known> = node.operands.iter().map(known).collect();
                 let mut state = None;
-                let data = match graph.recurrence(node) {
+                let mut data = match graph.recurrence(node) {
                     Some(recurrence) => recurred(&recurrence, &operands, &mut state),
                     None => propagate(node, &values[value.0], &operands, arithmetic),
                 };
+                // Both factors have the same error. In a high power, that is too much to ignore.
+                if is_square(node) && is_square(&graph[node.operands[0]]) {
+                    data.iter_mut().for_each(|variance| *variance *= 2.0);
+                }
                 if let Some(state) = state {
                     variances[node.operands[0].0] = Some(Rc::new(state));
                 }
@@ -111,6 +115,10 @@ pub fn variances(
         outputs.map(|(_, v)| variances[v.0].clone()).collect()
     };
     traces.iter().zip(arithmetic).map(run).collect()
+}
+
+fn is_square(node: &Node) -> bool {
+    node.op == Op::Map(Function::Mul) && node.operands[0] == node.operands[1]
 }
 
 /// The type of the weight that a value is, or is taken from as chosen experts are.
