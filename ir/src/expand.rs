@@ -1,7 +1,7 @@
 //! Each composite op in terms of simpler ones. This is its definition: the interpreter and the
 //! generic kernels both run it.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::f64::consts::FRAC_2_PI;
 
 use crate::infer::MAX_ELEMENTS;
 use crate::{
@@ -143,15 +143,21 @@ fn first_of_largest<'g>(
     (largest, -(-candidates).reduce(Reducer::Max))
 }
 
-/// By formula 7.1.26 of Abramowitz and Stegun, whose error function is within 1.5e-7.
+/// The normal distribution's tail is `1 / (2 p(|x|)^8)`, which needs no exponential. The polynomial
+/// is a minimax fit, with which the result is within 7e-8.
 fn gelu(x: Tensor<'_>) -> Tensor<'_> {
-    let z = x.abs() * FRAC_1_SQRT_2;
-    let t = 1.0 / (z * 0.3275911 + 1.0);
-    let terms = [-1.453152027, 1.421413741, -0.284496736, 0.254829592];
-    let series = terms
-        .into_iter()
-        .fold(t * 1.061405429, |sum, term| (sum + term) * t);
-    let tail = series * (-(z * z)).exp() * 0.5;
+    let terms = [
+        -1.35211258e-5,
+        8.12153272e-5,
+        1.54047455e-4,
+        9.19589082e-4,
+        8.63869764e-3,
+        4.47711586e-2,
+        9.97348865e-2,
+    ];
+    let size = x.abs();
+    let series = (terms.into_iter()).fold(size * 2.67781657e-6, |sum, term| (sum + term) * size);
+    let tail = 0.5 / (0..3).fold(series + 1.0, |power, _| power * power);
     x * x
         .map(Function::Less, &[x.scalar(0.0)])
         .select(tail, 1.0 - tail)
