@@ -157,7 +157,7 @@ impl<'a, 'f> Math<'a, 'f> {
         self.ins().fmul(x, number)
     }
 
-    fn multiply_add(&mut self, a: Value, b: Value, c: Value) -> Value {
+    pub fn multiply_add(&mut self, a: Value, b: Value, c: Value) -> Value {
         if self.modern {
             return self.ins().fma(a, b, c);
         }

@@ -5,11 +5,13 @@
 //! |---|---|
 //! | `backend` | fits kernels and packs matrices |
 //! | `nest` | a function's loops over rows and columns |
+//! | `digits` | splits a prologue's columns into several loops |
 //! | `softmax` | the nests whose exponentials the runtime computes |
 //! | `values` | expressions, four columns at a time |
 //! | `math` | `exp`, `log`, `sin` and the 16-bit floats, from plain arithmetic |
 
 mod backend;
+mod digits;
 mod math;
 mod nest;
 mod softmax;

@@ -10,8 +10,9 @@ use cranelift_codegen::ir::{
 use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::{FunctionBuilder, FunctionBuilderContext};
 use tensorkiln_ir::panels::{self, TILE};
-use tensorkiln_ir::{Body, COLUMN, Cpu, Expr, ExprId, Kernel, ROW, Reducer, Reduction, Store};
+use tensorkiln_ir::{Body, Cpu, Expr, ExprId, Kernel, Number, ROW, Reducer, Reduction, Store};
 
+use super::digits;
 use super::math::Math;
 use super::softmax::{self, Softmax};
 use super::values::{Values, WIDTH};
@@ -20,6 +21,8 @@ use super::values::{Values, WIDTH};
 #[derive(Default)]
 struct Work<'k> {
     reductions: &'k [Reduction],
+    /// The lengths of the loops between those over the rows and the columns: see [`digits`].
+    digits: Vec<usize>,
     columns: usize,
     stores: &'k [Store],
     /// The lanes in an epilogue's tile.
@@ -34,7 +37,7 @@ struct Work<'k> {
 
 /// The functions of `kernel`, in the order of its entries.
 pub fn functions(kernel: &Kernel, cpu: &Cpu, isa: &dyn TargetIsa) -> Vec<Function> {
-    let mut works = Vec::new();
+    let (mut works, mut extended) = (Vec::new(), kernel.clone());
     match &kernel.body {
         _ if let Some(Softmax {
             nest,
@@ -64,10 +67,14 @@ pub fn functions(kernel: &Kernel, cpu: &Cpu, isa: &dyn TargetIsa) -> Vec<Functio
             ..Work::default()
         })),
         Body::MatMul(matmul) => {
+            let mut staged = vec![matmul.prologue.value, matmul.prologue.scale];
+            staged.pop_if(|&mut scale| kernel.exprs[scale] == Expr::Float(Number(1.0)));
+            let (digits, columns) = digits::split(&mut extended.exprs, &mut staged, matmul.depth);
             works.push(Work {
                 reductions: &matmul.prologue.reductions,
-                columns: matmul.depth,
-                staged: vec![matmul.prologue.value, matmul.prologue.scale],
+                digits,
+                columns,
+                staged,
                 ..Work::default()
             });
             works.extend(matmul.parts.iter().map(|part| Work {
@@ -85,7 +92,7 @@ pub fn functions(kernel: &Kernel, cpu: &Cpu, isa: &dyn TargetIsa) -> Vec<Functio
         let mut function = Function::with_name_signature(UserFuncName::user(0, index), signature);
         let mut context = FunctionBuilderContext::new();
         let mut builder = FunctionBuilder::new(&mut function, &mut context);
-        body(kernel, work, Math::new(&mut builder, cpu));
+        body(&extended, work, Math::new(&mut builder, cpu));
         builder.seal_all_blocks();
         builder.finalize(isa.frontend_config());
         function
@@ -103,10 +110,6 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
     if work.by_rows {
         return by_rows(values, work, [top, bottom]);
     }
-    let stored = work.stores.iter().flat_map(|s| [s.index, s.value]);
-    let roots: Vec<ExprId> = stored.chain(work.staged.iter().copied()).collect();
-    let in_threes = in_threes(kernel, work);
-
     repeat(&mut values, [top, bottom], 1, &[], |values, row, _| {
         values.row = row;
         for reduction in work.reductions {
@@ -123,59 +126,66 @@ fn body(kernel: &Kernel, work: &Work<'_>, math: Math<'_, '_>) {
             let result = values.math.ins().splat(F32X4, result);
             values.reduced.push(result);
         }
-        values.hoist(&roots);
         let rows = values.math.ins().isub(row, top);
         let skipped = values.math.times(rows, 4 * TILE as i64);
         let tile = values.math.ins().iadd(tile, skipped);
-        let mask = values.math.index(-(WIDTH as i64));
-        let whole = match work.columns % WIDTH {
-            0 => right,
-            _ => values.math.ins().band(right, mask),
-        };
-        let loops = [
-            (in_threes, [left, right], 3),
-            (!in_threes && work.columns >= WIDTH, [left, whole], WIDTH),
-            (
-                !in_threes && !work.columns.is_multiple_of(WIDTH),
-                [whole, right],
-                1,
-            ),
-        ];
-        for (_, range, width) in loops.into_iter().filter(|&(needed, ..)| needed) {
-            repeat(values, range, width, &[], |values, column, _| {
-                let offset = values.math.ins().isub(column, left);
-                values.enter(column, width, Some([tile, offset]));
-                let factors = Vec::from_iter(work.staged.iter().map(|&id| values.vector(id)));
-                if let Some(product) = factors
-                    .into_iter()
-                    .reduce(|a, b| values.math.ins().fmul(a, b))
-                {
-                    let offset = values.math.times(offset, 4);
-                    let address = values.math.ins().iadd(tile, offset);
-                    let flags = MemFlagsData::new().with_notrap();
-                    values.math.ins().store(flags, product, address, 0);
-                }
-                values.store(work.stores);
-                Vec::new()
-            });
-        }
+        along_row(values, work, &work.digits, tile, [left, right]);
         Vec::new()
     });
     values.math.ins().return_(&[]);
 }
 
-/// Whether a prologue gathers threes, such as the colours of pixels. A vector then holds just one of
-/// them, so that it has one address. Its last lane is written over by the next.
-fn in_threes(kernel: &Kernel, work: &Work<'_>) -> bool {
-    let exprs = &kernel.exprs;
-    let third = |expr: &Expr| match *expr {
-        Expr::Remainder(of, 3) => matches!(exprs[of], Expr::Variable { id: COLUMN, .. }),
-        _ => false,
+/// The loops over the remaining `digits`, and within them those over the columns.
+fn along_row(
+    values: &mut Values<'_, '_>,
+    work: &Work<'_>,
+    digits: &[usize],
+    tile: Value,
+    [left, right]: [Value; 2],
+) {
+    let stored = work.stores.iter().flat_map(|s| [s.index, s.value]);
+    values.hoist(&Vec::from_iter(stored.chain(work.staged.iter().copied())));
+    if let [length, inner @ ..] = digits {
+        let [zero, length, run] = [0, *length, work.columns].map(|n| values.math.index(n as i64));
+        let bytes = 4 * work.columns * inner.iter().product::<usize>();
+        repeat(values, [zero, length], 1, &[], |values, digit, _| {
+            values.digits.push(digit);
+            let skipped = values.math.times(digit, bytes as i64);
+            let tile = values.math.ins().iadd(tile, skipped);
+            along_row(values, work, inner, tile, [zero, run]);
+            Vec::new()
+        });
+        return;
+    }
+    let (mask, rest) = (values.math.index(-(WIDTH as i64)), work.columns % WIDTH);
+    let whole = match rest {
+        0 => right,
+        _ => values.math.ins().band(right, mask),
     };
-    matches!(kernel.body, Body::MatMul(_))
-        && work.columns <= panels::STRETCH
-        && work.columns.is_multiple_of(3)
-        && work.staged.iter().any(|&id| exprs.reads(id, third))
+    // The tile has room for the spare lanes of a last vector, but arguments do not.
+    let last = if work.stores.is_empty() { rest } else { 1 };
+    let loops = [
+        (work.columns >= WIDTH, [left, whole], WIDTH),
+        (rest > 0, [whole, right], last),
+    ];
+    for (_, range, width) in loops.into_iter().filter(|&(needed, ..)| needed) {
+        repeat(values, range, width, &[], |values, column, _| {
+            let offset = values.math.ins().isub(column, left);
+            values.enter(column, width, Some([tile, offset]));
+            let factors = Vec::from_iter(work.staged.iter().map(|&id| values.vector(id)));
+            if let Some(product) = factors
+                .into_iter()
+                .reduce(|a, b| values.math.ins().fmul(a, b))
+            {
+                let offset = values.math.times(offset, 4);
+                let address = values.math.ins().iadd(tile, offset);
+                let flags = MemFlagsData::new().with_notrap();
+                values.math.ins().store(flags, product, address, 0);
+            }
+            values.store(work.stores);
+            Vec::new()
+        });
+    }
 }
 
 /// The loops of a nest of one column, with a row in each lane. Reductions go term by term.
@@ -187,14 +197,14 @@ fn by_rows(mut values: Values<'_, '_>, work: &Work<'_>, [top, bottom]: [Value; 2
         repeat(&mut values, rows, width, &[], |values, row, _| {
             (values.row, values.reduced) = (row, Vec::new());
             for &Reduction { by, value, length } in work.reductions {
-                let terms = [zero, values.math.index(length as i64)];
-                let identity = values.math.float(by.identity() as f32);
-                let total = repeat(values, terms, 1, &[identity], |values, column, total| {
+                let mut total = values.math.float(by.identity() as f32);
+                for term in 0..length {
+                    let column = values.math.index(term as i64);
                     values.enter(column, width, None);
                     let value = values.vector(value);
-                    vec![combine(&mut values.math, by, total[0], value)]
-                });
-                values.reduced.extend(total);
+                    total = combine(&mut values.math, by, total, value);
+                }
+                values.reduced.push(total);
             }
             values.enter(zero, width, None);
             values.store(work.stores);

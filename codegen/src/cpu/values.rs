@@ -7,8 +7,9 @@ use cranelift_codegen::ir::condcodes::{FloatCC, IntCC};
 use cranelift_codegen::ir::types::{F32, F32X4, I16, I32, I32X4, I64, I64X2};
 use cranelift_codegen::ir::{InstBuilder, MemFlagsData, StackSlotData, StackSlotKind, Value};
 use tensorkiln_ir::panels::PANEL;
-use tensorkiln_ir::{COLUMN, DType, Expr, ExprId, Function, Kernel, Slot, Store};
+use tensorkiln_ir::{COLUMN, DType, Expr, ExprId, Function, Kernel, ROW, Slot, Store};
 
+use super::digits::FIRST_DIGIT;
 use super::math::Math;
 
 /// The lanes of Cranelift's vectors.
@@ -26,7 +27,9 @@ pub struct Values<'a, 'f> {
     pub math: Math<'a, 'f>,
     /// The current row.
     pub row: Value,
-    /// The results of its reductions so far.
+    /// The variables after the row and the column, as far as their loops have begun.
+    pub digits: Vec<Value>,
+    /// The results of the row's reductions so far.
     pub reduced: Vec<Value>,
     /// An expression that is read from the tile, and not computed.
     pub tiled: Option<ExprId>,
@@ -36,7 +39,7 @@ pub struct Values<'a, 'f> {
     buffers: Vec<Value>,
     lengths: Value,
     lanes: usize,
-    /// The first of the current columns, a multiple of `width`.
+    /// The first of the current columns: a multiple of [`WIDTH`], unless it is the only one.
     column: Value,
     /// How many there are. A single one fills all lanes.
     width: usize,
@@ -63,6 +66,7 @@ impl<'a, 'f> Values<'a, 'f> {
         Values {
             math,
             row: zero,
+            digits: Vec::new(),
             reduced: Vec::new(),
             tiled: None,
             along: COLUMN,
@@ -83,8 +87,11 @@ impl<'a, 'f> Values<'a, 'f> {
     pub fn hoist(&mut self, roots: &[ExprId]) {
         let exprs = &self.kernel.exprs;
         self.enter(self.column, 1, None);
+        let next = FIRST_DIGIT + self.digits.len();
+        let inner = |expr: &Expr| matches!(*expr, Expr::Variable { id, .. } if id >= next);
         for id in exprs.reachable(roots.iter().copied()) {
-            if matches!(exprs[id], Expr::Load { .. }) && !exprs.reads_column(id) {
+            let varies = || exprs.reads_column(id) || exprs.reads(id, inner);
+            if matches!(exprs[id], Expr::Load { .. }) && !varies() {
                 self.vector(id);
             }
         }
@@ -136,7 +143,7 @@ impl<'a, 'f> Values<'a, 'f> {
     /// Whether the first lane of `id` is always a multiple of `span`.
     fn starts_at_multiple(&self, id: ExprId, span: i64) -> bool {
         match self.kernel.exprs[id] {
-            Expr::Variable { id, .. } if id == self.along => self.width as i64 % span == 0,
+            Expr::Variable { id, .. } if id == self.along => WIDTH as i64 % span == 0,
             Expr::Sum { ref terms, offset } => {
                 let fits = |&(term, by): &(ExprId, i64)| {
                     by % span == 0 || (span % by == 0 && self.starts_at_multiple(term, span / by))
@@ -161,7 +168,8 @@ impl<'a, 'f> Values<'a, 'f> {
                 self.math.plus(first, step * lane as i64)
             }
             (_, Expr::Variable { id: COLUMN, .. }) => self.column,
-            (_, Expr::Variable { .. }) => self.row,
+            (_, Expr::Variable { id: ROW, .. }) => self.row,
+            (_, Expr::Variable { id, .. }) => self.digits[id - FIRST_DIGIT],
             (_, &Expr::Length(symbol)) => {
                 let (lengths, offset) = (self.lengths, 8 * symbol as i32);
                 let fixed = ACCESS.with_readonly(true).with_can_move(true);
@@ -253,6 +261,17 @@ impl<'a, 'f> Values<'a, 'f> {
                 let integer = exprs.dtype(operands[0]) == DType::I32;
                 match function {
                     Function::Div if integer => self.divide(id, operands[0], operands[1]),
+                    Function::Select => self.select(operands),
+                    _ if let Some(mask) = self.compare(id) => self.math.shift_right(mask, 31),
+                    // A step of Horner's rule is rounded once.
+                    Function::Add
+                        if let Expr::Apply(Function::Mul, factors) = &exprs[operands[0]]
+                            && let Expr::Float(_) = exprs[operands[1]] =>
+                    {
+                        let [a, b, c] =
+                            [factors[0], factors[1], operands[1]].map(|id| self.vector(id));
+                        self.math.multiply_add(a, b, c)
+                    }
                     _ => self.apply(function, integer, operands),
                 }
             }
@@ -343,23 +362,42 @@ impl<'a, 'f> Values<'a, 'f> {
         })
     }
 
+    /// If `id` is a comparison, all bits in the lanes where it holds.
+    fn compare(&mut self, id: ExprId) -> Option<Value> {
+        let exprs = &self.kernel.exprs;
+        let Expr::Apply(function, operands) = &exprs[id] else {
+            return None;
+        };
+        let (signed, float) = match function {
+            Function::Less => (IntCC::SignedLessThan, FloatCC::LessThan),
+            Function::LessEqual => (IntCC::SignedLessThanOrEqual, FloatCC::LessThanOrEqual),
+            Function::Equal => (IntCC::Equal, FloatCC::Equal),
+            _ => return None,
+        };
+        let [a, b] = [0, 1].map(|side| self.vector(operands[side]));
+        Some(match exprs.dtype(operands[0]) {
+            DType::I32 => self.math.ins().icmp(signed, a, b),
+            _ => self.math.ins().fcmp(float, a, b),
+        })
+    }
+
+    fn select(&mut self, operands: &[ExprId]) -> Value {
+        let [condition, yes, no] = [0, 1, 2].map(|which| self.vector(operands[which]));
+        if let Some(holds) = self.compare(operands[0]) {
+            return self.math.choose(holds, yes, no);
+        }
+        let zero = self.math.int(0);
+        let unset = self.math.ins().icmp(IntCC::Equal, condition, zero);
+        self.math.choose(unset, no, yes)
+    }
+
     fn apply(&mut self, function: Function, integer: bool, operands: &[ExprId]) -> Value {
         use Function::*;
         let last = &self.kernel.exprs[operands[operands.len() - 1]];
         let number = matches!(last, Expr::Float(number) if !number.0.is_nan());
         let operands: Vec<Value> = operands.iter().map(|&id| self.vector(id)).collect();
         let (a, b, math) = (operands[0], operands[operands.len() - 1], &mut self.math);
-        let mut compare = |signed, float| {
-            let mask = match integer {
-                true => math.ins().icmp(signed, a, b),
-                false => math.ins().fcmp(float, a, b),
-            };
-            math.shift_right(mask, 31)
-        };
         match function {
-            Less => compare(IntCC::SignedLessThan, FloatCC::LessThan),
-            LessEqual => compare(IntCC::SignedLessThanOrEqual, FloatCC::LessThanOrEqual),
-            Equal => compare(IntCC::Equal, FloatCC::Equal),
             Add if integer => math.ins().iadd(a, b),
             Sub if integer => math.ins().isub(a, b),
             Mul if integer => math.ins().imul(a, b),
@@ -379,11 +417,7 @@ impl<'a, 'f> Values<'a, 'f> {
                 let nan = math.ins().fcmp(FloatCC::Unordered, a, a);
                 math.choose(nan, b, chosen)
             }
-            Select => {
-                let zero = math.int(0);
-                let unset = math.ins().icmp(IntCC::Equal, a, zero);
-                math.choose(unset, b, operands[1])
-            }
+            Select | Less | LessEqual | Equal => unreachable!("they have masks"),
             Abs => math.ins().fabs(a),
             Floor => math.floor(a),
             Sqrt => math.ins().sqrt(a),
