@@ -121,6 +121,16 @@ fn required(roots: &mut Roots<'_>, users: &[Vec<Value>], cheap: &[bool]) {
             (Op::Gather, &[_, indices]) if is_lookup(graph, node) => {
                 needed.extend([value, indices])
             }
+            // The windows of a convolution repeat their input.
+            (Op::Gather, &[table, _])
+                if let source = viewed(graph, table)
+                    && node.ty.count() > graph[table].ty.count()
+                    && !matches!(graph[source].op, Op::Gather)
+                    && graph.state_of(source).is_none()
+                    && !cheap[source.0] =>
+            {
+                needed.push(source)
+            }
             (Op::Scatter, _) => needed.push(value),
             (Op::Broadcast, _)
                 if users[value.0]
