@@ -65,6 +65,19 @@ pub unsafe fn multiply<V: Vector>(packing: &Packing, piece: &Piece, stream: &mut
     unsafe { add(product, piece.buffer, stream, piece.bytes) }
 }
 
+/// Writes the record of a chunk of `values`.
+///
+/// # Safety
+/// `record` has room for one, and the processor has `V`.
+pub unsafe fn copy<V: Vector>(values: &[f32], record: *mut u8) {
+    let values = values.first_chunk::<SIDE>().expect("a whole chunk");
+    V::compiled(
+        #[inline(always)]
+        // SAFETY: the caller's promise.
+        move || unsafe { record.cast::<[f32; SIDE]>().write(*values) },
+    );
+}
+
 /// Writes the record of a chunk of `values`, for paired weights.
 ///
 /// # Safety

@@ -8,6 +8,7 @@ use tensorkiln_ir::panels::{self, BATCH, PANEL, Packing, STRETCH, TILE};
 use tensorkiln_ir::{Layout, MatMul, Part, Tier};
 
 use super::codes::Codes;
+use super::features::prefers_near_prefetches;
 use super::stream::{LINE, Stream, fetch};
 use super::threads::{Scratch, Team};
 use super::vector::Vector;
@@ -25,6 +26,9 @@ const BAND: usize = 4;
 const SMALL: usize = 2 << 20;
 /// Rows are not split into runs much shorter than this, since each run reads the weights again.
 const RUN: usize = 64;
+/// One row of floats does so little arithmetic that AMD's own prefetcher keeps up, and works best if
+/// ours is only this many bytes ahead.
+const CLOSE: usize = 4 * LINE;
 /// A whole number of tiles, for the kernels of every tier.
 const OWN_ROWS: usize = 96;
 
@@ -77,123 +81,128 @@ pub struct Stage {
 /// That of [`Kernels::run`](super::Kernels::run), on a processor that has `V`.
 pub unsafe fn run<V: Vector>(matmul: &MatMul, frame: &Frame<'_>, team: &mut Team<'_>) {
     let rows = matmul.rows.length(frame.lengths);
-    // SAFETY: the caller's promise.
-    unsafe {
-        match own_rows(matmul, frame, rows, team.size()) {
-            Some(height) => by_rows::<V>(matmul, frame, team, rows, height),
-            None => by_columns::<V>(matmul, frame, team, rows),
-        }
+    let threads = team.size();
+    if rows >= 2 * threads * OWN_ROWS && matmul.experts.is_none() && is_small(matmul, frame) {
+        let height = (rows / (8 * threads * OWN_ROWS)).clamp(1, 2) * OWN_ROWS;
+        return team.share(rows.div_ceil(height), &|tasks, scratch| {
+            for rows in pieces(tasks.start * height..rows.min(tasks.end * height), height) {
+                // SAFETY: the caller's promise.
+                unsafe { alone::<V>(matmul, frame, (rows, &[]), scratch) };
+            }
+        });
     }
-}
-
-/// The rows of a task, if there are so many and the weights are so small that each task is best
-/// given all the columns. Its input then stays in its own cache, and the threads meet only once.
-fn own_rows(matmul: &MatMul, frame: &Frame<'_>, rows: usize, threads: usize) -> Option<usize> {
-    let bytes = |part: &Part| {
-        let packing = stage(frame, part).packing;
-        panel_count(part).div_ceil(packing.strip()) * packing.bytes(matmul.depth)
-    };
-    let suits = rows >= 2 * threads * OWN_ROWS
-        && matmul.experts.is_none()
-        && frame.kernel.staged_bytes <= 2 * Scratch::FLOATS
-        && matmul.parts.iter().map(bytes).sum::<usize>() <= SMALL;
-    suits.then(|| (rows / (8 * threads * OWN_ROWS)).clamp(1, 2) * OWN_ROWS)
-}
-
-unsafe fn by_rows<V: Vector>(
-    matmul: &MatMul,
-    frame: &Frame<'_>,
-    team: &mut Team<'_>,
-    rows: usize,
-    height: usize,
-) {
-    team.share(rows.div_ceil(height), &|tasks, scratch| {
-        for rows in pieces(tasks.start * height..rows.min(tasks.end * height), height) {
-            // Prologues and tiles take far less than the first half of the scratch memory.
-            let records = scratch.floats.wrapping_add(Scratch::FLOATS / 2).cast();
-            let (count, order) = (rows.len(), &[]);
+    for rows in pieces(0..rows, panels::batch(matmul)) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (order, ends) = sort(matmul, frame, rows.clone());
+            if ends.len() >= 8 * threads && is_small(matmul, frame) {
+                team.share(ends.len(), &|runs, scratch| {
+                    for run in runs {
+                        let start = run.checked_sub(1).map_or(0, |last| ends[last]);
+                        let order = &order[start as usize..ends[run] as usize];
+                        alone::<V>(matmul, frame, (0..order.len(), order), scratch);
+                    }
+                });
+                continue;
+            }
             let batch = Batch {
                 matmul,
                 frame,
                 rows,
                 order,
-                records,
+                records: frame.call.workspace,
             };
-            // SAFETY: the caller's promise. No two tasks share a row.
-            unsafe {
-                (0..count).for_each(|row| batch.stage::<V>(row, scratch));
-                for (index, part) in matmul.parts.iter().enumerate() {
-                    batch.multiply::<V>(index, 0..count, 0..panel_count(part), scratch);
-                }
-            }
+            together::<V>(&batch, ends, team);
         }
-    });
+    }
+}
+
+/// Whether the weights, or one expert's, are so small that a task may be given all the columns. Its
+/// input then stays in its own cache, and the threads meet only once.
+fn is_small(matmul: &MatMul, frame: &Frame<'_>) -> bool {
+    let bytes = |part: &Part| {
+        let packing = stage(frame, part).packing;
+        panel_count(part).div_ceil(packing.strip()) * packing.bytes(matmul.depth)
+    };
+    frame.kernel.staged_bytes <= 2 * Scratch::FLOATS
+        && matmul.parts.iter().map(bytes).sum::<usize>() <= SMALL
+}
+
+/// One task stages some rows, which share their matrices, and computes all their columns.
+unsafe fn alone<V: Vector>(
+    matmul: &MatMul,
+    frame: &Frame<'_>,
+    (rows, order): (Range<usize>, &[[u32; 2]]),
+    scratch: Scratch,
+) {
+    // Prologues and tiles take far less than the first half of the scratch memory.
+    let records = scratch.floats.wrapping_add(Scratch::FLOATS / 2).cast();
+    let count = rows.len();
+    let batch = Batch {
+        matmul,
+        frame,
+        rows,
+        order,
+        records,
+    };
+    // SAFETY: the caller's promise. No two tasks share a row.
+    unsafe {
+        (0..count).for_each(|row| batch.stage::<V>(row, scratch));
+        for (index, part) in matmul.parts.iter().enumerate() {
+            batch.multiply::<V>(index, 0..count, 0..panel_count(part), scratch);
+        }
+    }
 }
 
 /// The threads stage a batch together, and then share out its columns.
-unsafe fn by_columns<V: Vector>(
-    matmul: &MatMul,
-    frame: &Frame<'_>,
-    team: &mut Team<'_>,
-    rows: usize,
-) {
-    for rows in pieces(0..rows, panels::batch(matmul)) {
-        // SAFETY: the caller's promise.
-        let (order, ends) = unsafe { sort(matmul, frame, rows.clone()) };
-        let batch = Batch {
-            matmul,
-            frame,
-            rows,
-            order,
-            records: frame.call.workspace,
-        };
-        let rows = batch.rows.len();
-        team.share(rows, &|rows, scratch| {
-            // SAFETY: the caller's promise. Each row has its own records.
-            rows.for_each(|row| unsafe { batch.stage::<V>(row, scratch) });
-        });
+unsafe fn together<V: Vector>(batch: &Batch<'_>, ends: &[u32], team: &mut Team<'_>) {
+    let Batch { matmul, frame, .. } = *batch;
+    let rows = batch.rows.len();
+    team.share(rows, &|rows, scratch| {
+        // SAFETY: the caller's promise. Each row has its own records.
+        rows.for_each(|row| unsafe { batch.stage::<V>(row, scratch) });
+    });
 
-        // A task is a run of rows and a few panels. Rows are split only if the panels are too few.
-        let all: usize = matmul.parts.iter().map(panel_count).sum();
-        let scarce = rows <= FEW_ROWS && all < 2 * GROUP * team.size();
-        let grain = |part: &Part| match part.layout {
-            Layout::Codes(_) if scarce => part.lanes,
-            _ => GROUP,
-        };
-        let count = |part: &Part| panel_count(part).div_ceil(grain(part));
-        let across = matmul.parts.iter().map(count).sum::<usize>().max(1);
-        let runs = (8 * team.size()).div_ceil(across).min(rows.div_ceil(RUN));
-        let tile = if frame.kernel.tier == Tier::Amx {
-            32
-        } else {
-            12
-        };
-        let height = rows.div_ceil(runs).next_multiple_of(tile);
-        let end = |run: usize| {
-            ends.get(run)
-                .map_or(rows.min((run + 1) * height), |&end| end as usize)
-        };
-        let runs = if ends.is_empty() {
-            rows.div_ceil(height)
-        } else {
-            ends.len()
-        };
-        team.share(runs * across, &|tasks, scratch| {
-            for run in tasks.start / across..tasks.end.div_ceil(across) {
-                let (rows, mut first) = (run.checked_sub(1).map_or(0, end)..end(run), run * across);
-                for (index, part) in matmul.parts.iter().enumerate() {
-                    let (grain, last) = (grain(part), first + count(part));
-                    let [from, to] = [tasks.start, tasks.end].map(|t| t.clamp(first, last) - first);
-                    if from < to {
-                        let panels = from * grain..panel_count(part).min(to * grain);
-                        // SAFETY: the caller's promise. No two tasks share a row and a column.
-                        unsafe { batch.multiply::<V>(index, rows.clone(), panels, scratch) };
-                    }
-                    first = last;
+    // A task is a run of rows and a few panels. Rows are split only if the panels are too few.
+    let all: usize = matmul.parts.iter().map(panel_count).sum();
+    let scarce = rows <= FEW_ROWS && all < 2 * GROUP * team.size();
+    let grain = |part: &Part| match part.layout {
+        Layout::Codes(_) if scarce => part.lanes,
+        _ => GROUP,
+    };
+    let count = |part: &Part| panel_count(part).div_ceil(grain(part));
+    let across = matmul.parts.iter().map(count).sum::<usize>().max(1);
+    let runs = (8 * team.size()).div_ceil(across).min(rows.div_ceil(RUN));
+    let tile = if frame.kernel.tier == Tier::Amx {
+        32
+    } else {
+        12
+    };
+    let height = rows.div_ceil(runs).next_multiple_of(tile);
+    let end = |run: usize| {
+        ends.get(run)
+            .map_or(rows.min((run + 1) * height), |&end| end as usize)
+    };
+    let runs = if ends.is_empty() {
+        rows.div_ceil(height)
+    } else {
+        ends.len()
+    };
+    team.share(runs * across, &|tasks, scratch| {
+        for run in tasks.start / across..tasks.end.div_ceil(across) {
+            let (rows, mut first) = (run.checked_sub(1).map_or(0, end)..end(run), run * across);
+            for (index, part) in matmul.parts.iter().enumerate() {
+                let (grain, last) = (grain(part), first + count(part));
+                let [from, to] = [tasks.start, tasks.end].map(|t| t.clamp(first, last) - first);
+                if from < to {
+                    let panels = from * grain..panel_count(part).min(to * grain);
+                    // SAFETY: the caller's promise. No two tasks share a row and a column.
+                    unsafe { batch.multiply::<V>(index, rows.clone(), panels, scratch) };
                 }
+                first = last;
             }
-        });
-    }
+        }
+    });
 }
 
 fn stage<'f>(frame: &Frame<'f>, part: &Part) -> &'f Stage {
@@ -320,7 +329,7 @@ impl Batch<'_> {
                     _ if const { V::REGISTERS > 8 } && packing.paired => {
                         floats::round::<V::Floats>(values, record)
                     }
-                    _ => record.cast::<f32>().copy_from(values.as_ptr(), depth),
+                    _ => floats::copy::<V::Floats>(values, record),
                 }
             }
             record = record.wrapping_add(self.rows.len() * bytes);
@@ -376,6 +385,7 @@ impl Batch<'_> {
             matrix.wrapping_add(strips * stride).cast_const()
         };
         let few = rows.len() <= FEW_ROWS;
+        let close = rows.len() == 1 && stage.codes.is_none() && prefers_near_prefetches();
         let width = if few { GROUP } else { SPAN };
         let floats = rows.len().next_multiple_of(if few { 4 } else { 32 }) * TILE;
         let (start, inputs) = (weights(panels.start), self.record(stage, 0, rows.start));
@@ -408,6 +418,7 @@ impl Batch<'_> {
                         buffer: scratch.buffer,
                     };
                     let next = match steps.end < depth {
+                        _ if close => piece.weights.wrapping_add(CLOSE),
                         true => piece.weights.wrapping_add(chunk_bytes),
                         false => weights(group.start + width),
                     };
@@ -419,9 +430,15 @@ impl Batch<'_> {
                     kernel(&piece, &mut stream);
                 }
             }
-            // The rows of an expert are not neighbours in the kernel.
-            for band in pieces(rows.clone(), if self.order.is_empty() { BAND } else { 1 }) {
-                let [_, top] = self.origin(band.start);
+            let mut band = rows.start..rows.start;
+            while band.end < rows.end {
+                // The rows of an expert need not be neighbours in the kernel.
+                let [_, top] = self.origin(band.end);
+                let next = (band.end..rows.end).take(BAND).zip(top..);
+                let count = next
+                    .take_while(|&(row, at)| self.origin(row)[1] == at)
+                    .count();
+                band = band.end..band.end + count;
                 for group in pieces(span.clone(), GROUP) {
                     let [left, right] = [group.start, group.end].map(|p| p / part.lanes * PANEL);
                     let tile = tile(group.start).wrapping_add((band.start - rows.start) * TILE);
