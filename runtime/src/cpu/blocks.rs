@@ -212,8 +212,8 @@ pub trait Reader<V: Vector>: Copy {
     /// Says that the current unit is the first of a block.
     unsafe fn start_block(&mut self);
     unsafe fn next_unit(&mut self);
-    /// A quad of the unit, and then the sizes of its bytes, which only [`Vector::dot_wide`] needs.
-    unsafe fn quad(&self, panel: usize, index: usize, wide: bool) -> [V; 2];
+    /// A quad of the unit, as [`Vector::dot_wide`] takes it if `wide`.
+    unsafe fn quad(&self, panel: usize, index: usize, wide: bool) -> V;
     /// The nested scale of a run of the unit: an `i32` if `wide`, or else the `i16` for each sum.
     unsafe fn scale(&self, panel: usize, run: usize, wide: bool) -> V;
     /// The block's [`factors`].
@@ -268,15 +268,14 @@ impl<V: Vector, const BITS: usize, const TABLE: bool, const PANELS: usize> Reade
     }
 
     #[inline(always)]
-    unsafe fn quad(&self, panel: usize, index: usize, wide: bool) -> [V; 2] {
+    unsafe fn quad(&self, panel: usize, index: usize, wide: bool) -> V {
         let table = TABLE.then_some(self.blocks.table.unwrap_or_default());
         // SAFETY: here and below, the caller's promise.
         let codes =
             unsafe { quad::<V, BITS>(opaque(self.unit.add(self.gaps[panel])), index, table) };
-        let signed = codes.xor(V::splat([if TABLE { 0 } else { 0x80_u8 }; 4]));
-        match V::SHORT_SUMS && wide {
-            true => [signed, signed.sizes()],
-            false => [codes; 2],
+        match V::SHORT_SUMS && wide && !TABLE {
+            true => codes.xor(V::splat([0x80_u8; 4])),
+            false => codes,
         }
     }
 
@@ -361,10 +360,9 @@ impl<V: Vector> Reader<V> for Expanded<V> {
     }
 
     #[inline(always)]
-    unsafe fn quad(&self, panel: usize, index: usize, _: bool) -> [V; 2] {
+    unsafe fn quad(&self, panel: usize, index: usize, _: bool) -> V {
         // SAFETY: here and below, the caller's promise.
-        let unit = unsafe { &*self.unit.add(panel * UNITS) };
-        [unit.quads[index]; 2]
+        unsafe { (*self.unit.add(panel * UNITS)).quads[index] }
     }
 
     #[inline(always)]
@@ -425,7 +423,7 @@ pub unsafe fn expand<V: Vector, R: Reader<V>>(
                         stream.tick();
                         eight(
                             #[inline(always)]
-                            |index| (*unit).quads[index] = reader.quad(0, index, false)[0],
+                            |index| (*unit).quads[index] = reader.quad(0, index, false),
                         );
                         if coding.nested() {
                             (*unit).scales[0] = reader.scale(0, 0, wide);

@@ -35,11 +35,18 @@ const DIRECT: usize = 4;
 #[derive(Debug)]
 pub struct Codes {
     pub blocks: Blocks,
-    /// For one row and for a few, straight from the packed codes, with the panels of their tiles.
-    direct: Option<[(Kernel, usize); 2]>,
-    /// Up to this many rows, those are faster than preparing the codes once.
-    few_rows: usize,
+    /// The portable tier has none.
+    direct: Option<Direct>,
     many: Many,
+}
+
+/// The kernels that read the packed codes.
+#[derive(Debug)]
+struct Direct {
+    /// For one row and for a few, with the panels of their tiles.
+    kernels: [(Kernel, usize); 2],
+    /// Up to this many rows, they are faster than preparing the codes once.
+    rows: usize,
 }
 
 /// The kernels for many rows.
@@ -71,10 +78,11 @@ impl Codes {
                 }, $panels)
             };
         }
-        let (direct, few_rows) = match () {
-            _ if const { V::REGISTERS > 8 } => (Some([direct!(1 x 4), direct!(DIRECT x 2)]), 20),
-            _ if const { V::REGISTERS == 8 } => (Some([direct!(1 x 2), direct!(DIRECT x 1)]), 12),
-            _ => (None, 0),
+        let up_to = |rows, kernels| Some(Direct { kernels, rows });
+        let direct = match () {
+            _ if const { V::REGISTERS > 8 } => up_to(20, [direct!(1 x 4), direct!(DIRECT x 2)]),
+            _ if const { V::REGISTERS == 8 } => up_to(12, [direct!(1 x 2), direct!(DIRECT x 1)]),
+            _ => None,
         };
         let many = match () {
             #[cfg(target_arch = "x86_64")]
@@ -84,7 +92,6 @@ impl Codes {
         Codes {
             blocks,
             direct,
-            few_rows,
             many,
         }
     }
@@ -93,31 +100,40 @@ impl Codes {
     /// `piece` lies inside buffers of this coding, and the processor has the vector.
     #[inline]
     pub unsafe fn multiply(&self, piece: &Piece, stream: &mut Stream) {
-        let (blocks, few) = (&self.blocks, piece.rows <= self.few_rows);
+        let blocks = &self.blocks;
         // SAFETY: the caller's promise. Records and the tile have room for whole tiles, and the sums
         // past the last row or panel are ignored.
         unsafe {
-            match (&self.many, self.direct) {
-                (Many::Expanded(many), direct) if !few || direct.is_none() => {
-                    many.multiply(blocks, piece, stream)
+            match (&self.direct, &self.many) {
+                (Some(direct), _) if piece.rows <= direct.rows => {
+                    direct.multiply(blocks, piece, stream)
                 }
                 #[cfg(target_arch = "x86_64")]
-                (Many::Signs(kernel), _) if !few && piece.panels > 2 => {
-                    kernel(blocks, piece, stream)
+                (Some(direct), Many::Signs(_)) if piece.panels <= 2 => {
+                    direct.multiply(blocks, piece, stream)
                 }
-                (_, direct) => {
-                    let direct = direct.expect("all but the portable tier have them");
-                    let (kernel, panels) = direct[usize::from(piece.rows > 1)];
-                    // A last row is cheaper by itself than in a tile of its own.
-                    let rows = piece.rows - usize::from(piece.rows > 1 && piece.rows % DIRECT == 1);
-                    let tiles = rows.div_ceil(DIRECT) * piece.panels.div_ceil(panels);
-                    stream.spread(piece.bytes, tiles * piece.depth / UNIT);
-                    kernel(blocks, &piece.band(0..rows, RECORD), stream);
-                    if rows < piece.rows {
-                        stream.spread(0, 1);
-                        direct[0].0(blocks, &piece.band(rows..piece.rows, RECORD), stream);
-                    }
-                }
+                #[cfg(target_arch = "x86_64")]
+                (_, Many::Signs(kernel)) => kernel(blocks, piece, stream),
+                (_, Many::Expanded(many)) => many.multiply(blocks, piece, stream),
+            }
+        }
+    }
+}
+
+impl Direct {
+    #[inline]
+    unsafe fn multiply(&self, blocks: &Blocks, piece: &Piece, stream: &mut Stream) {
+        let (kernel, panels) = self.kernels[usize::from(piece.rows > 1)];
+        // A last row is cheaper by itself than in a tile of its own.
+        let rows = piece.rows - usize::from(piece.rows > 1 && piece.rows % DIRECT == 1);
+        let tiles = rows.div_ceil(DIRECT) * piece.panels.div_ceil(panels);
+        stream.spread(piece.bytes, tiles * piece.depth / UNIT);
+        // SAFETY: that of `Codes::multiply`.
+        unsafe {
+            kernel(blocks, &piece.band(0..rows, RECORD), stream);
+            if rows < piece.rows {
+                stream.spread(0, 1);
+                self.kernels[0].0(blocks, &piece.band(rows..piece.rows, RECORD), stream);
             }
         }
     }
@@ -313,7 +329,7 @@ unsafe fn multiply<
                                             V::splat(*quads.add(index).byte_add(row * RECORD));
                                         sums[row][panel] = match WIDE {
                                             true => sum.dot_wide(codes[panel], inputs),
-                                            false => sum.dot(codes[panel][0], inputs),
+                                            false => sum.dot(codes[panel], inputs),
                                         }
                                     });
                                     if step + 1 < 8 / RUNS {

@@ -53,7 +53,7 @@ impl Copies {
                     four(
                         #[inline(always)]
                         |panel| {
-                            let [levels, _] = reader.quad(panel, index, true);
+                            let levels = reader.quad(panel, index, true);
                             for (copy, mask) in self.quads[index].iter_mut().zip(NEGATED) {
                                 let mask = V::splat(mask);
                                 let mut halves = levels.xor(mask).0;

@@ -168,10 +168,10 @@ unsafe impl<const VNNI: bool> Vector for Avx2<VNNI> {
         } else {
             self.add_int(a.dot_pairs(b)).0
         };
-        dot_wide(self, codes: [Self; 2], inputs: Self) -> Self = if VNNI {
-            self.dot(codes[0], inputs).0
+        dot_wide(self, codes: Self, inputs: Self) -> Self = if VNNI {
+            self.dot(codes, inputs).0
         } else {
-            both!(dot_signed(self.0, codes[0].0, codes[1].0, inputs.0))
+            both!(dot_signed(self.0, codes.0, codes.sizes().0, inputs.0))
         };
     }
 }

@@ -243,11 +243,10 @@ pub unsafe trait Vector: Copy + 'static {
             .add_int(high.dot_pairs(signed(0)))
     }
 
-    /// The same for codes of any size, into `i32`. With short sums, the codes are signed, and their
-    /// [`sizes`](Self::sizes) come after them.
+    /// The same for codes of any size, into `i32`. With short sums, the codes are signed.
     #[inline(always)]
-    fn dot_wide(self, codes: [Self; 2], inputs: Self) -> Self {
-        self.dot(codes[0], inputs)
+    fn dot_wide(self, codes: Self, inputs: Self) -> Self {
+        self.dot(codes, inputs)
     }
 
     /// The size of each signed byte.
