@@ -41,7 +41,7 @@ impl Embedder {
     /// Compiles `model` for texts of up to `context` tokens.
     pub fn load(loader: &Loader, model: &Model, context: usize) -> Result<Self> {
         let usual = context.max(TOKENS);
-        let tokens = if model.generates() {
+        let tokens = if model.generates() || loader.resolve()?.0.gpus.is_empty() {
             usual
         } else {
             usual.max(MANY_TOKENS)
@@ -63,6 +63,7 @@ impl Embedder {
         let graph = model.embedding_graph(&limits)?;
         let embedding = model.embedding()?;
         let executable = loader.load_graph(&graph, model, &options)?;
+        // A GPU that fails to load leaves the model to the CPU.
         let on_cpu = executable.plan().target.gpus.is_empty();
         Ok(Embedder {
             embedding,
