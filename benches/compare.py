@@ -6,14 +6,17 @@
 
 A model is a GGUF file, or SHAPE:MIX[:LAYERS] for one that synth_gguf.py writes. A row is
 TEST[:TOKENS][@DEPTH][xSEQUENCES], where TEST is prefill or decode.
+On the CPU, decoding is also held against the read bandwidth, which peaks.c measures.
 docs/benchmarks.md says how to install the peer.
 """
 
 import argparse
 import json
 import os
+import platform
 import re
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -125,6 +128,35 @@ def check(model: str, kiln: list[str], answers: str) -> None:
     print(report, file=sys.stderr)
 
 
+def build_peaks(folder: str) -> str | None:
+    if platform.machine() != "x86_64" or not shutil.which("cc"):
+        print("the bandwidth is left out: peaks.c needs x86 and cc", file=sys.stderr)
+        return None
+    program = f"{folder}/peaks"
+    run(["cc", "-O2", "-march=native", "-fopenmp", str(HERE / "peaks.c"), "-o", program])
+    return program
+
+
+def bandwidth(peaks: str, threads: int | None) -> float:
+    """The bytes that so many threads read in a second."""
+    count = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+    return 1e9 * float(run([peaks, "read"], os.environ | count).split()[0])
+
+
+def shares(kiln: list[str], row: Row, args: argparse.Namespace, folder: str) -> list[float]:
+    """For each round, the bytes that decoding reads in a second, over the bandwidth around it."""
+    command, trace = [*kiln, *sweeps([row])[0], "--repeats", str(args.repeats)], f"{folder}/trace"
+    run([*command, "--trace", trace])
+    step = sum(event["args"].get("bytes", 0) for event in json.loads(Path(trace).read_text()))
+    found, before = [], bandwidth(args.peaks, args.threads)
+    for _ in range(args.rounds):
+        speed = json.loads(run(command))[0]["tokens_per_s"]
+        after = bandwidth(args.peaks, args.threads)
+        found.append(2 * step * speed / (before + after))
+        before = after
+    return found
+
+
 def compare(model: str, rows: list[Row], args: argparse.Namespace, answers: str) -> None:
     shared = [str(model_file(model, args.folder))]
     shared += ["--device", "cpu" if args.table == "cpu" else "vulkan"]
@@ -154,6 +186,11 @@ def compare(model: str, rows: list[Row], args: argparse.Namespace, answers: str)
         cells = [Path(model).name, str(row)]
         cells += [f"{statistics.median(side):,.1f}" for side in (ours, theirs)]
         cells += [f"{statistics.median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
+        if args.peaks and (row.test, row.depth, row.sequences) == ("decode", 0, 1):
+            read = shares(kiln, row, args, answers)
+            cells.append(f"{statistics.median(read):.0%}, {min(read):.0%} to {max(read):.0%}")
+        elif args.peaks:
+            cells.append("")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -187,10 +224,12 @@ def main() -> None:
     for model in args.models.split(",") if args.models else table:
         rows = args.rows or table.get(model, "prefill:512,decode")
         work[model] = list(dict.fromkeys(parse_row(row, args.n) for row in rows.split(",")))
-    print("| model | test | kiln, tokens/s | llama.cpp | ratio | spread |")
-    print("|---|---|--:|--:|--:|--:|", flush=True)
-    for model, measured in work.items():
-        with tempfile.TemporaryDirectory() as answers:
+    with tempfile.TemporaryDirectory() as answers:
+        args.peaks = build_peaks(answers) if args.table == "cpu" else None
+        title, rule = (" of the bandwidth |", "--:|") if args.peaks else ("", "")
+        print(f"| model | test | kiln, tokens/s | llama.cpp | ratio | spread |{title}")
+        print(f"|---|---|--:|--:|--:|--:|{rule}", flush=True)
+        for model, measured in work.items():
             compare(model, measured, args, answers)
 
 

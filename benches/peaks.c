@@ -2,7 +2,8 @@
 //
 //     cc -O2 -march=native -fopenmp peaks.c -o peaks && OMP_NUM_THREADS=2 ./peaks
 //
-// With -march=haswell it gives the limits of AVX2. With an argument, it only reads.
+// With -march=haswell it gives the limits of AVX2. With an argument, it only reads. Each figure
+// is the median of seven rounds.
 
 #include <immintrin.h>
 #include <omp.h>
@@ -56,16 +57,20 @@ static double bytes(void) {
     return 2.0 * STEPS * SUMS * sizeof(Bytes);
 }
 
+static int by_size(const void *a, const void *b) {
+    return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
+}
+
 static void report(const char *unit, double (*work)(void)) {
-    double best = 0;
+    double rates[ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
         double start = omp_get_wtime(), total = 0;
 #pragma omp parallel reduction(+ : total)
         total += work();
-        double rate = total / (omp_get_wtime() - start);
-        if (rate > best) best = rate;
+        rates[round] = total / (omp_get_wtime() - start) / 1e9;
     }
-    printf("%8.1f %s\n", best / 1e9, unit);
+    qsort(rates, ROUNDS, sizeof *rates, by_size);
+    printf("%8.1f %s, and at best %.1f\n", rates[ROUNDS / 2], unit, rates[ROUNDS - 1]);
 }
 
 int main(int count, char **arguments) {
