@@ -8,7 +8,8 @@ use rand::rngs::StdRng;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use tensorkiln::ir::{
-    Attention, Bucket, Builder, DType, Format, Function, Graph, Interpreter, Number, Target, Type,
+    Attention, Bucket, Builder, DType, Derived, Format, Function, Graph, Interpreter, Number,
+    Recipe, Target, Type, Window,
 };
 use tensorkiln::{Artifact, Context, Options, runtime};
 
@@ -232,22 +233,26 @@ fn matmul_takes_more_rows_and_depth_than_it_stages_at_once() {
     }
 }
 
-/// The prologue reads pixels of three colours, with a vector for each.
+/// The prologue has a loop for each pixel's channels, which may end in part of a vector.
 #[test]
 fn matmul_of_gathered_pixels() {
+    [2, 3, 5, 8, 11].into_iter().for_each(gathered_pixels);
+}
+
+fn gathered_pixels(channels: usize) {
     let (rng, rows, taps, pixels, columns) = (&mut StdRng::seed_from_u64(7), 9, 49, 30, 20);
     let builder = Builder::default();
-    let image = builder.input("image", Type::new(DType::F32, [pixels, 3]));
+    let image = builder.input("image", Type::new(DType::F32, [pixels, channels]));
     let ids = builder.input("ids", Type::new(DType::I32, [rows, taps]));
-    let w = builder.weight("w", Type::new(DType::F32, [columns, 3 * taps]));
+    let w = builder.weight("w", Type::new(DType::F32, [columns, channels * taps]));
     builder.output("y", image.gather(ids).join_heads().matmul(w));
     let graph = builder.finish().unwrap();
-    let weights = random_weights(rng, DType::F32, columns * 3 * taps);
+    let weights = random_weights(rng, DType::F32, columns * channels * taps);
     let weights = Weights::from([("w".into(), weights)]);
     let ids = (0..rows * taps).map(|_| rng.random_range(-2..33).into());
     let inputs = Inputs::from([
         ("ids".into(), ids.collect()),
-        ("image".into(), uniform(rng, 3 * pixels)),
+        ("image".into(), uniform(rng, channels * pixels)),
     ]);
     let mut interpreter = Interpreter::new(&graph, &weights).unwrap();
     let exact = interpreter.run(&[], &inputs).unwrap();
@@ -260,6 +265,59 @@ fn matmul_of_gathered_pixels() {
             3e-6,
             tier,
         );
+    }
+}
+
+/// The interpreter sums each window as it is, where the CPU may take Winograd's fewer products.
+#[test]
+fn convolutions_are_right_and_keep_their_bits() {
+    let uneven = |size: [usize; 2], stride: [usize; 2], padding: [usize; 2]| Window {
+        size: size.into(),
+        stride: stride.into(),
+        padding: padding.into(),
+        dilation: Vec::new(),
+    };
+    // The input, the window, and the points that each tile is mixed into.
+    let cases = [
+        (vec![14, 11, 128], Window::new(&[3, 3], 1, 1), 36),
+        (vec![7, 7, 43], Window::new(&[3, 3], 1, 1), 6),
+        (vec![2, 8, 9, 65], uneven([3, 2], [1, 2], [0, 1]), 6),
+        (vec![45, 129], Window::new(&[3], 1, 4), 6),
+        (vec![9, 9, 43], Window::new(&[3, 3], 2, 1), 1),
+    ];
+    let rng = &mut StdRng::seed_from_u64(11);
+    for (shape, window, points) in cases {
+        let depth = window.size.iter().product::<usize>() * shape[shape.len() - 1];
+        let builder = Builder::default();
+        let x = builder.input("x", Type::new(DType::F32, shape.clone()));
+        let w = builder.weight("w", Type::new(DType::F32, [64, depth]));
+        builder.output("y", x.apply(Derived::Im2row(window)).matmul(w).relu());
+        let graph = builder.finish().unwrap();
+        let weights = Weights::from([("w".into(), random_weights(rng, DType::F32, 64 * depth))]);
+        let inputs = Inputs::from([("x".into(), uniform(rng, shape.iter().product()))]);
+        let mut interpreter = Interpreter::new(&graph, &weights).unwrap();
+        let exact = interpreter.run(&[], &inputs).unwrap();
+        for (tier, target) in tiers() {
+            let (artifact, case) = (
+                compile(&graph, &weights, &target, &[]),
+                format!("{tier} {shape:?}"),
+            );
+            let [one, many] =
+                [1, 5].map(|threads| run(&mut start(&artifact, threads), &[], &inputs));
+            assert_close(&one[0], &exact[0].data, 1e-5, &case);
+            assert_eq!(bits(&one[0]), bits(&many[0]), "{case}");
+            let context = start(&artifact, 1);
+            let blends =
+                context
+                    .plan()
+                    .constants
+                    .iter()
+                    .find_map(|constant| match &constant.recipe {
+                        Recipe::Blended(_, blends) => Some(blends.len()),
+                        _ => None,
+                    });
+            assert_eq!(blends.unwrap_or(1), points, "{case}");
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Makes the bytes of a plan's constants from their recipes.
 
-use tensorkiln_ir::{Constant, DType, Recipe, Rows, Target, Type, WeightError, Weights};
+use rayon::prelude::*;
+use tensorkiln_ir::{Constant, DType, Number, Recipe, Rows, Target, Type, WeightError, Weights};
 
 /// Fills `bytes`, which are zeroed, aligned to 4 and as many as `constant` has.
 pub fn fill(
@@ -41,6 +42,35 @@ pub fn fill(
                 weights.release(&rows.weight);
             }
         }
+        Recipe::Blended(matrix, blends) => {
+            let Rows { weight, count, .. } = &matrix.lanes[0];
+            let shape = [count / blends.len(), blends[0].len() * matrix.depth];
+            let stored = weights.typed(weight, &Type::new(DType::F32, shape))?;
+            let experts = blend(stored, blends, matrix.depth);
+            let row = |column, lane: usize| {
+                let start = matrix.lanes[lane].row(column) * matrix.depth;
+                bytemuck::cast_slice(&experts[start..][..matrix.depth])
+            };
+            crate::backend(target, constant.device).pack(matrix, &row, bytes);
+            weights.release(weight);
+        }
     }
     Ok(())
+}
+
+/// The experts of [`Recipe::Blended`], with rows of `depth`. Each weight is rounded once.
+fn blend(stored: &[u8], blends: &[Vec<Number>], depth: usize) -> Vec<f32> {
+    let expert = |factors: &Vec<Number>| {
+        let rows = stored.as_chunks().0.chunks(factors.len() * depth);
+        Vec::from_iter(rows.flat_map(|row| {
+            let mut sums = vec![0.0; depth];
+            for (piece, factor) in row.chunks(depth).zip(factors) {
+                for (sum, &weight) in sums.iter_mut().zip(piece) {
+                    *sum += factor.0 * f64::from(f32::from_le_bytes(weight));
+                }
+            }
+            sums.into_iter().map(|sum| sum as f32)
+        }))
+    };
+    blends.par_iter().map(expert).collect::<Vec<_>>().concat()
 }

@@ -70,6 +70,8 @@ pub enum Derived {
 
     /// `[n, channels, space..]` to `[n, positions.., channels * window]`: a row for each window.
     Im2col(Window),
+    /// `[n, space.., channels]` to `[n, positions.., window * channels]`: the same with channels last.
+    Im2row(Window),
     /// `(x [n, channels, space..], w [filters, channels, window..])`, as `[n, filters,
     /// positions..]`. With `w [channels, 1, window..]`, each channel has a filter of its own.
     Convolve(Window),
@@ -147,6 +149,7 @@ impl Derived {
             Argsort => top(-x, fixed(x, last(x))?)?,
             TopK { k } => top(x, k)?,
             Im2col(ref window) => image::im2col(x, window)?,
+            Im2row(ref window) => image::im2row(x, window)?,
             MaxPool(ref window) => image::pool(x, window, Reducer::Max)?,
             AveragePool(ref window) => {
                 let count: f64 = window.size.iter().map(|&size| size as f64).product();

@@ -32,7 +32,7 @@ impl Window {
     }
 
     /// The size, stride, padding and dilation along one of its axes.
-    fn along(&self, axis: usize) -> Result<[usize; 4], String> {
+    pub fn along(&self, axis: usize) -> Result<[usize; 4], String> {
         let entry = |list: &[usize], usual: usize| match list.len() {
             0 => Ok(usual),
             length if length == self.size.len() && (usual..=MAX_TABLE).contains(&list[axis]) => {
@@ -70,18 +70,21 @@ fn first_axis(x: Tensor<'_>, count: usize) -> Result<usize, String> {
     first.ok_or_else(|| "needs a size for one or more of its last axes".into())
 }
 
-/// Moves one axis, leaving the others in order.
-fn move_axis(x: Tensor<'_>, from: usize, to: usize) -> Tensor<'_> {
-    let mut axes: Vec<usize> = (0..x.shape().len()).filter(|&axis| axis != from).collect();
-    axes.insert(to.min(axes.len()), from);
-    x.permute(&axes)
+impl Tensor<'_> {
+    /// Moves one axis, leaving the others in order. If `to` is past the end, it comes last.
+    #[track_caller]
+    pub fn move_axis(self, from: usize, to: usize) -> Self {
+        let mut axes = Vec::from_iter((0..self.shape().len()).filter(|&axis| axis != from));
+        axes.insert(to.min(axes.len()), from);
+        self.permute(&axes)
+    }
 }
 
 /// Gathers along `axis` by `indices [positions, taps]`. The positions take the place of that axis,
 /// and the taps come last.
 fn taps<'g>(x: Tensor<'g>, axis: usize, indices: Tensor<'g>) -> Tensor<'g> {
-    let gathered = move_axis(x, axis, 0).gather(indices);
-    move_axis(move_axis(gathered, 1, usize::MAX), 0, axis)
+    let gathered = x.move_axis(axis, 0).gather(indices);
+    gathered.move_axis(1, usize::MAX).move_axis(0, axis)
 }
 
 /// `[.., space..]` to `[.., positions.., window]`, with `fill` in the padding.
@@ -109,9 +112,8 @@ fn windows<'g>(mut x: Tensor<'g>, window: &Window, fill: f64) -> Defined<'g> {
             inside.push(indices.map(Function::Equal, &[clamped]).reshape(shape));
         }
     }
-    if let Some(inside) = inside.into_iter().reduce(|a, b| a * b) {
-        x = inside.select(x, x.scalar(fill));
-    }
+    // One mask for all axes would be stored, and be as large as the windows of a channel.
+    let x = (inside.into_iter()).fold(x, |x, inside| inside.select(x, x.scalar(fill)));
     let covered = x.ty().bounds().iter().rev().take(count).product();
     Ok(x.reshape_last(count, &[covered]))
 }
@@ -119,7 +121,20 @@ fn windows<'g>(mut x: Tensor<'g>, window: &Window, fill: f64) -> Defined<'g> {
 pub(crate) fn im2col<'g>(x: Tensor<'g>, window: &Window) -> Defined<'g> {
     let channels = first_axis(x, window.size.len() + 1)?;
     let last_but_one = x.shape().len() - 1;
-    Ok(move_axis(windows(x, window, 0.0)?, channels, last_but_one).join_heads())
+    Ok(windows(x, window, 0.0)?
+        .move_axis(channels, last_but_one)
+        .join_heads())
+}
+
+pub(crate) fn im2row<'g>(x: Tensor<'g>, window: &Window) -> Defined<'g> {
+    let first = first_axis(x, window.size.len() + 1)?;
+    if (0..window.size.len()).all(|axis| matches!(window.along(axis), Ok([1, 1, 0, _]))) {
+        return Ok(x);
+    }
+    let planes = x.move_axis(x.shape().len() - 1, first);
+    Ok(windows(planes, window, 0.0)?
+        .move_axis(first, usize::MAX)
+        .join_heads())
 }
 
 pub(crate) fn convolve<'g>(x: Tensor<'g>, filters: Tensor<'g>, window: &Window) -> Defined<'g> {
@@ -128,11 +143,9 @@ pub(crate) fn convolve<'g>(x: Tensor<'g>, filters: Tensor<'g>, window: &Window) 
     let shape = filters.ty().bounds();
     let rows = filters.reshape([count, filters.ty().count() / count]);
     match shape[1..].split_first() {
-        Some((&depth, size)) if depth == channels && size == window.size => Ok(move_axis(
-            im2col(x, window)?.matmul(rows),
-            x.shape().len() - 1,
-            axis,
-        )),
+        Some((&depth, size)) if depth == channels && size == window.size => Ok(im2col(x, window)?
+            .matmul(rows)
+            .move_axis(x.shape().len() - 1, axis)),
         Some((1, size)) if count == channels && size == window.size => {
             let rows = size.iter().fold(rows, |rows, _| rows.unsqueeze(1));
             Ok((windows(x, window, 0.0)? * rows)

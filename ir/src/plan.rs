@@ -71,6 +71,9 @@ pub enum Recipe {
     Decoded(String, Type),
     /// A matrix, packed by the device's backend.
     Packed(Matrix),
+    /// The same for experts that are made from an `f32` matrix. Each of its rows is cut into as many
+    /// pieces as an expert has factors here, and the expert's row is their weighted sum.
+    Blended(Matrix, Vec<Vec<Number>>),
 }
 
 /// Data that all buckets share and no run changes.

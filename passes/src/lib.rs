@@ -3,6 +3,7 @@
 //! | file | job |
 //! |---|---|
 //! | `simplify` | composite ops become primitives; repeated and dead nodes go |
+//! | `winograd` | takes fewer products for convolutions of three taps |
 //! | `panel` | packs the second operand of a batched matmul as if it were weights |
 //! | `roots` | chooses the values that are stored; all others are computed where they are read |
 //! | `fuse`, `element` | a kernel for each root, with the expression of one element |
@@ -31,6 +32,7 @@ mod simplify;
 mod split;
 mod task;
 mod turns;
+mod winograd;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -90,8 +92,11 @@ pub fn lower(
     let fits = |matrix: &Matrix| {
         smallest.is_none_or(|(gpu, _)| backends[&Device::Vulkan(gpu)].packed_bytes(matrix) <= limit)
     };
-    let split = split::attention(graph, limit)?;
-    let graph = &simplify::simplify(split.as_ref().unwrap_or(graph), target.gpus.is_empty())?;
+    let (rewritten, filters) = match target.gpus.is_empty() {
+        true => winograd::winograd(graph)?,
+        false => (split::attention(graph, limit)?, Default::default()),
+    };
+    let graph = &simplify::simplify(rewritten.as_ref().unwrap_or(graph), target.gpus.is_empty())?;
     let tasks_with = |home: &dyn Fn(Value) -> Device| {
         let strides = fuse::cache_strides(graph, |state, role| {
             backends[&home(state)].cache_order(role)
@@ -153,7 +158,7 @@ pub fn lower(
         outputs: graph.outputs.iter().map(output).collect(),
         states: ports(|op| matches!(op, Op::State { .. })),
         schedules: schedules.collect(),
-        constants: timeline.constants,
+        constants: filters.blend(timeline.constants),
         kernels,
         notes: placement.notes,
     })

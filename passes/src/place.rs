@@ -30,7 +30,7 @@ pub(crate) fn constant_bytes(recipe: &Recipe, backend: &dyn Backend) -> usize {
     match recipe {
         Recipe::Literal(dtype, values) => dtype.bytes(values.len()),
         Recipe::Decoded(_, ty) => ty.dtype.computed().bytes(ty.count()),
-        Recipe::Packed(matrix) => backend.packed_bytes(matrix),
+        Recipe::Packed(matrix) | Recipe::Blended(matrix, _) => backend.packed_bytes(matrix),
     }
 }
 

@@ -46,6 +46,17 @@ pub(crate) fn storage(graph: &Graph, mut value: Value) -> Value {
     value
 }
 
+/// How many operands and outputs each value is.
+pub(crate) fn readers(graph: &Graph) -> Vec<usize> {
+    let mut readers = vec![0; graph.nodes.len()];
+    let operands = graph.nodes.iter().flat_map(|node| &node.operands);
+    let outputs = graph.outputs.iter().map(|(_, value)| value);
+    operands
+        .chain(outputs)
+        .for_each(|read| readers[read.0] += 1);
+    readers
+}
+
 /// The value that a chain of views looks at.
 pub(crate) fn viewed(graph: &Graph, mut value: Value) -> Value {
     while graph[value].op.is_view() {

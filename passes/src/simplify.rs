@@ -1,5 +1,6 @@
 //! Leaves only primitives and anchors, each once, and only those that matter.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
 
 use tensorkiln_ir::{
@@ -8,7 +9,7 @@ use tensorkiln_ir::{
 
 use crate::panel;
 use crate::roots::{is_lookup, is_ranking};
-use crate::shape::{cache_types, caches, given, storage, viewed};
+use crate::shape::{cache_types, caches, given, readers, storage, viewed};
 
 /// With `panels`, large products of computed tensors stay matmuls too: see [`panel`].
 pub(crate) fn simplify(graph: &Graph, panels: bool) -> Result<Graph, GraphError> {
@@ -24,15 +25,18 @@ pub(crate) fn simplify(graph: &Graph, panels: bool) -> Result<Graph, GraphError>
             !derived(node) || is_ranking(graph, node)
         })
     };
+    let paneled = Cell::new(false);
     let mut expanded = expand(&flatten_weights(define(graph)?), |graph, node| {
         match node.op {
             Op::MatMul if node.operands.len() == 3 => {
                 let Node { op, ty, .. } = &graph[node.operands[1]];
                 matches!(op, Op::Weight { .. }) && ty.shape[1].bound.is_multiple_of(Experts::UNIT)
             }
-            Op::MatMul => {
-                is_matrix(&graph[node.operands[1]]) || (panels && panel::suits(graph, node))
+            Op::MatMul if panels && panel::suits(graph, node) => {
+                paneled.set(true);
+                true
             }
+            Op::MatMul => is_matrix(&graph[node.operands[1]]),
             // Each role has its own layout, so no state can have two.
             Op::Attention(_) => {
                 let alone = |name| roles.get(name).is_some_and(|roles| roles.len() == 1);
@@ -43,11 +47,7 @@ pub(crate) fn simplify(graph: &Graph, panels: bool) -> Result<Graph, GraphError>
             _ => is_ranking(graph, node),
         }
     })?;
-    if expanded
-        .nodes
-        .iter()
-        .any(|node| panel::suits(&expanded, node))
-    {
+    if paneled.get() {
         expanded = define(&panel::panel(&expanded)?)?;
     }
     let simple = rebuild(&expanded);
@@ -57,12 +57,7 @@ pub(crate) fn simplify(graph: &Graph, panels: bool) -> Result<Graph, GraphError>
 
 /// A weight that is only ever seen as a matrix, as a convolution's filters are, becomes that matrix.
 fn flatten_weights(mut graph: Graph) -> Graph {
-    let mut readers = vec![0; graph.nodes.len()];
-    let operands = graph.nodes.iter().flat_map(|node| &node.operands);
-    let outputs = graph.outputs.iter().map(|(_, value)| value);
-    operands
-        .chain(outputs)
-        .for_each(|read| readers[read.0] += 1);
+    let readers = readers(&graph);
     for index in 0..graph.nodes.len() {
         if graph.nodes[index].op == Op::MatMul
             && let Node {

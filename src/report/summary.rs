@@ -184,7 +184,9 @@ pub(super) fn names<'p>(plan: &'p Plan, schedule: &Schedule, place: Place) -> Ve
         Home::Constant(index) => match &plan.constants[index].recipe {
             Recipe::Literal(..) => Vec::new(),
             Recipe::Decoded(name, _) => vec![name],
-            Recipe::Packed(matrix) => matrix.lanes.iter().map(|rows| &*rows.weight).collect(),
+            Recipe::Packed(matrix) | Recipe::Blended(matrix, _) => {
+                matrix.lanes.iter().map(|rows| &*rows.weight).collect()
+            }
         },
         Home::Scratch(_) | Home::Counters(_) | Home::Shared(_) => Vec::new(),
     }

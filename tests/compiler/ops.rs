@@ -217,6 +217,9 @@ pub const FAMILIES: &[(&str, &[(&str, Apply)])] = &[
             ("im2col", |x, _| {
                 narrow(x, 70).apply(Derived::Im2col(Window::new(&[3], 2, 1)))
             }),
+            ("im2row", |x, _| {
+                narrow(x, 70).apply(Derived::Im2row(Window::new(&[3], 2, 1)))
+            }),
             ("convolve", |x, _| {
                 convolve(narrow(x, 70), &[5, 3, 3], Window::new(&[3], 1, 1))
             }),

@@ -141,6 +141,12 @@ CASES = {
     "im2col %x size=[3, 2] stride=[2, 1] padding=[1, 0]": F.unfold(
         x, (3, 2), padding=(1, 0), stride=(2, 1)
     ).mT.reshape(2, 5, 9, 36),
+    "im2row %x size=[3, 2] stride=[2, 1] padding=[1, 0]": F.unfold(
+        x.permute(0, 3, 1, 2), (3, 2), padding=(1, 0), stride=(2, 1)
+    )
+    .reshape(2, 10, 6, 3, 8)
+    .permute(0, 3, 4, 2, 1)
+    .flatten(3),
     "convolve %x %filters size=[3, 2] stride=[2, 1] padding=[2, 1] dilation=[1, 3]": F.conv2d(
         x, filters, stride=(2, 1), padding=(2, 1), dilation=(1, 3)
     ),

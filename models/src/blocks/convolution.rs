@@ -12,15 +12,7 @@ pub(crate) fn convolve<'g>(
     x: Tensor<'g>,
     window: Window,
 ) -> Tensor<'g> {
-    let axes = window.size.len();
-    if window == Window::new(&vec![1; axes], 1, 0) {
-        return w.linear(name, x);
-    }
-    // Each channel is cut up as an image of its own, so that channels stay neighbours in a row.
-    let windows = channels_first(x)
-        .unsqueeze(1)
-        .apply(Derived::Im2col(window));
-    w.linear(name, channels_last(windows).join_heads())
+    w.linear(name, x.apply(Derived::Im2row(window)))
 }
 
 /// The largest of each window of `x [space.., channels]`.
@@ -30,18 +22,6 @@ pub(crate) fn max_pool(x: Tensor<'_>, mut window: Window) -> Tensor<'_> {
     window.stride.push(1);
     window.padding.push(0);
     x.apply(Derived::MaxPool(window))
-}
-
-fn channels_first(x: Tensor<'_>) -> Tensor<'_> {
-    let mut axes = Vec::from_iter(0..x.shape().len());
-    axes.rotate_right(1);
-    x.permute(&axes)
-}
-
-fn channels_last(x: Tensor<'_>) -> Tensor<'_> {
-    let mut axes = Vec::from_iter(0..x.shape().len());
-    axes.rotate_left(1);
-    x.permute(&axes)
 }
 
 /// PyTorch's `[filters, channels, window..]` as the matrix `[filters, window * channels]`.
