@@ -34,6 +34,8 @@ TINY = dict(
 )
 
 torch.set_grad_enabled(False)
+# Its threads spin at barriers, which takes several times as long when other tests have a core.
+torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
 
@@ -115,8 +117,13 @@ def error(found, expected):
 
 def divergence(found, exact):
     """The mean KL divergence of the rows of two arrays of logits."""
-    found, exact = (torch.tensor(rows).double().log_softmax(-1) for rows in (found, exact))
-    return (exact.exp() * (exact - found)).sum(-1).mean().item()
+
+    # Row by row, since a real vocabulary's arrays of f64 are far larger than the cache.
+    def of_row(*rows):
+        found, exact = (torch.tensor(row).double().log_softmax(-1) for row in rows)
+        return (exact.exp() @ (exact - found)).item()
+
+    return np.mean([of_row(*rows) for rows in zip(found, exact, strict=True)])
 
 
 @llama_cpp.llama_log_callback

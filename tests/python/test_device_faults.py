@@ -52,17 +52,22 @@ def test_without_a_driver_the_cpu_runs_and_the_reason_is_shown(evaluate, tmp_pat
     assert "Vulkan does not start" in listing.stdout + listing.stderr
 
 
+@pytest.fixture(scope="module")
+def loader(tmp_path_factory):
+    """The folder of the failing loader."""
+    folder, source = tmp_path_factory.mktemp("loader"), Path(__file__).with_name("failing_vulkan.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libvulkan.so.1"], check=True)
+    return folder
+
+
 @pytest.fixture
-def variables(tmp_path):
+def variables(loader, tmp_path):
     """What puts the failing loader in place of the real one."""
-    source = Path(__file__).with_name("failing_vulkan.c")
-    command = ["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libvulkan.so.1"]
-    subprocess.run(command, check=True)
     ctypes.CDLL("libvulkan.so.1")
     mapped = Path("/proc/self/maps").read_text().split()
     return {
         "REAL_LOADER": next(path for path in mapped if "/libvulkan.so" in path),
-        "LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}",
+        "LD_LIBRARY_PATH": f"{loader}:{os.environ.get('LD_LIBRARY_PATH', '')}",
         "FAIL_AT": "0",
         "REPORT": str(tmp_path / "report"),
         # The layers would double the time, and cannot see the calls that fail.
