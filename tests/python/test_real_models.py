@@ -26,6 +26,11 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = ["A kiln fires clay.", "", "Ein Ofen brennt Ton, schön heiß.", PROSE[:1500], PROSE[:1200]]
 
 
+@pytest.fixture(autouse=True)
+def optimised_shaders(monkeypatch):
+    monkeypatch.delenv("GALLIVM_PERF")
+
+
 def exact(name, count):
     """Real tokens, and their logits in f32."""
     tokens = AutoTokenizer.from_pretrained(name).encode(PROSE[:3000])[:count]
