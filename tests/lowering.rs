@@ -114,6 +114,26 @@ fn decoding_takes_at_most_six_dispatches_a_layer_and_stays_on_one_device() {
 }
 
 #[test]
+fn deep_layers_fuse_as_the_first_does() {
+    let builder = Builder::default();
+    let mut x = builder.input("x", Type::new(DType::F32, [1, 64]));
+    for layer in 0..20 {
+        let weight = |name: &str, shape: &[usize]| {
+            let ty = Type::new(DType::F32, shape.to_vec());
+            builder.weight(&format!("{name}{layer}"), ty)
+        };
+        let normed = x.layer_norm(1e-5) * weight("gain", &[64]) + weight("shift", &[64]);
+        let hidden = normed.matmul(weight("up", &[64, 64])).silu();
+        x = x + (hidden.matmul(weight("down", &[64, 64])) + weight("bias", &[64]));
+    }
+    let head = builder.weight("head", Type::new(DType::F32, [64, 64]));
+    builder.output("y", x.layer_norm(1e-5).matmul(head));
+    let graph = builder.finish().unwrap();
+    let plan = lower(&graph, &target("h100"), &Options::default()).unwrap();
+    assert_eq!(Summary::new(&plan).decode.dispatches, 2 * 20 + 1);
+}
+
+#[test]
 fn experts_leave_a_full_gpu_first_and_patterns_overrule_that() {
     let builder = Builder::default();
     let chosen = builder.input("chosen", Type::new(DType::I32, [1, 1]));

@@ -14,9 +14,12 @@ const MAX_DEPTH: usize = 64;
 const MAX_LEAVES: usize = 8;
 /// A value that is this many additions or products from the inputs is cheaper than a barrier.
 const CHEAP_OPS: usize = 2;
+/// A reduction is short beside a row that is this many times as long.
+const SHORT: usize = 4;
 /// The longest row in which a top-k compares all pairs.
 const MAX_RANKED: usize = 512;
 
+#[derive(Clone)]
 pub(crate) struct Roots<'g> {
     graph: &'g Graph,
     marked: Vec<bool>,
@@ -67,6 +70,14 @@ pub(crate) fn choose(graph: &Graph, fuse: bool) -> Roots<'_> {
     required(&mut roots, &users, &cheap);
     if fuse {
         shared(&mut roots, &users, &cheap);
+        // Cuts make values shared, such as a residual sum. With those stored, few cuts are needed.
+        let mut trial = roots.clone();
+        cuts(&mut trial, &users);
+        let cut = trial.clone();
+        shared(&mut trial, &users, &cheap);
+        for (value, _) in graph.iter() {
+            roots.marked[value.0] |= trial.contains(value) && !cut.contains(value);
+        }
         cuts(&mut roots, &users);
         shared(&mut roots, &users, &cheap);
     } else {
@@ -217,7 +228,8 @@ struct Reach {
     depth: usize,
     leaves: BTreeSet<Value>,
     matmul: bool,
-    reduction: bool,
+    /// The length of its longest reduction.
+    reduction: Option<usize>,
 }
 
 /// Ends an epilogue where it cannot go on, and an expression where it grows too large.
@@ -234,19 +246,20 @@ fn cuts(roots: &mut Roots<'_>, users: &[Vec<Value>]) {
 
     let mut reaches: Vec<Reach> = Vec::with_capacity(graph.nodes.len());
     for (value, node) in graph.iter() {
+        let width = |value: Value| graph[value].ty.shape.last().map_or(1, |dim| dim.bound);
         let mut reach = Reach {
-            reduction: matches!(node.op, Op::Reduce { .. }),
+            reduction: matches!(node.op, Op::Reduce { .. }).then(|| width(node.operands[0])),
             ..Reach::default()
         };
         for &operand in &node.operands {
             let below = &reaches[operand.0];
-            let epilogue = below.matmul && !below.reduction;
+            let epilogue = below.matmul && below.reduction.is_none();
             let large =
                 below.depth >= MAX_DEPTH || reach.leaves.union(&below.leaves).count() >= MAX_LEAVES;
             let forks = reduced[operand.0] && users[operand.0].iter().any(|user| !reduces[user.0]);
             // Joined results of reductions are a stage of a longer one.
             let stage = matches!(graph[operand].op, Op::Concat { .. })
-                && below.reduction
+                && below.reduction.is_some()
                 && reduced[operand.0];
             if stage || (large && below.depth > 1) || (epilogue && (forks || node.op == Op::MatMul))
             {
@@ -256,6 +269,14 @@ fn cuts(roots: &mut Roots<'_>, users: &[Vec<Value>]) {
                     operand
                 });
             }
+            // A reduction along other rows than its reader's is stored, and so is ready beforehand.
+            let apart = below.reduction.is_some_and(|length| match node.op {
+                Op::Broadcast => width(operand) == 1 && SHORT * length <= width(value),
+                _ => reduced[operand.0] && ![1, length].contains(&width(operand)),
+            });
+            if apart {
+                roots.insert(viewed(graph, operand));
+            }
             if roots.stored(operand) {
                 reach.leaves.insert(storage(graph, operand));
                 continue;
@@ -263,7 +284,7 @@ fn cuts(roots: &mut Roots<'_>, users: &[Vec<Value>]) {
             reach.leaves.extend(&below.leaves);
             reach.depth = reach.depth.max(below.depth + 1);
             reach.matmul |= below.matmul;
-            reach.reduction |= below.reduction;
+            reach.reduction = reach.reduction.max(below.reduction);
         }
         if node.op == Op::MatMul {
             reach = Reach {
