@@ -45,11 +45,12 @@ pub(crate) fn shape(gpu: &Gpu, tier: Tier) -> Result<([usize; 3], usize), Refusa
 fn shape_for(product: &Product<'_>, tier: Tier) -> Result<([usize; 3], usize), Refusal> {
     let exact = |part: &Part| part.layout != Layout::Float(DType::F32);
     let gpu = product.job.gpu;
+    let shape = shape(gpu, tier)?;
     require(
         product.matmul.parts.iter().all(exact) || (product.matmul.rounds && gpu.has_matrix_cores()),
         "f16 operands would round f32 weights",
     )?;
-    shape(gpu, tier)
+    Ok(shape)
 }
 
 fn arrange(tile: Tile, [m, n, _]: [usize; 3], subgroup: usize) -> Option<Arrangement> {
