@@ -10,7 +10,7 @@ const MAX_PARTS: usize = 4;
 const CANDIDATES: usize = 8;
 
 pub(crate) fn merge(tasks: Vec<Task>) -> Vec<Task> {
-    let mut hazards = Hazards::new();
+    let mut hazards = Hazards::default();
     let mut levels: Vec<Vec<Task>> = Vec::new();
     for task in tasks {
         let level = hazards.level(task.values());

@@ -1,7 +1,6 @@
 //! A kernel with its buffers named, and the order that hazards force on such things.
 
 use std::collections::HashMap;
-use std::hash::Hash;
 
 use tensorkiln_ir::{Kernel, Recipe, Value};
 
@@ -34,20 +33,15 @@ impl Task {
 
 /// Gives steps, in program order, the earliest level that their hazards allow. Steps of one level
 /// are independent.
-pub(crate) struct Hazards<Buffer> {
+#[derive(Default)]
+pub(crate) struct Hazards {
     /// For each buffer, the first level that may read it and the first that may write it.
-    free: HashMap<Buffer, [usize; 2]>,
+    free: HashMap<Value, [usize; 2]>,
 }
 
-impl<Buffer: Hash + Eq> Hazards<Buffer> {
-    pub(crate) fn new() -> Self {
-        Hazards {
-            free: HashMap::new(),
-        }
-    }
-
+impl Hazards {
     /// The level of a step that uses these buffers, each with whether it writes it.
-    pub(crate) fn level(&mut self, uses: impl Iterator<Item = (Buffer, bool)> + Clone) -> usize {
+    pub(crate) fn level(&mut self, uses: impl Iterator<Item = (Value, bool)> + Clone) -> usize {
         let earliest = |(buffer, written)| {
             self.free
                 .get(&buffer)
