@@ -65,6 +65,14 @@ fn bits(values: &[f32]) -> Vec<u32> {
     values.iter().map(|value| value.to_bits()).collect()
 }
 
+/// The first output, which must have the same bits on one thread as on `threads`.
+fn on_one_thread_and(threads: usize, artifact: &Artifact, inputs: &Inputs, case: &str) -> Vec<f32> {
+    let [one, many] =
+        [1, threads].map(|threads| run(&mut start(artifact, threads), &[], inputs).remove(0));
+    assert!(bits(&one) == bits(&many), "{case}");
+    one
+}
+
 fn assert_close(found: &[f32], exact: &[f64], tolerance: f64, case: &str) {
     assert_eq!(found.len(), exact.len(), "{case}");
     let size = exact.iter().fold(0.0, |size, x| x.abs().max(size));
@@ -302,10 +310,8 @@ fn convolutions_are_right_and_keep_their_bits() {
                 compile(&graph, &weights, &target, &[]),
                 format!("{tier} {shape:?}"),
             );
-            let [one, many] =
-                [1, 5].map(|threads| run(&mut start(&artifact, threads), &[], &inputs));
-            assert_close(&one[0], &exact[0].data, 1e-5, &case);
-            assert_eq!(bits(&one[0]), bits(&many[0]), "{case}");
+            let found = on_one_thread_and(5, &artifact, &inputs, &case);
+            assert_close(&found, &exact[0].data, 1e-5, &case);
             let context = start(&artifact, 1);
             let blends =
                 context
@@ -343,10 +349,8 @@ fn many_rows_of_a_small_matmul_keep_their_bits() {
                 compile(&graph, &weights, &target, &[]),
                 format!("{dtype} on {tier}"),
             );
-            let [alone, shared] =
-                [1, 3].map(|threads| run(&mut start(&artifact, threads), &[], &inputs).remove(0));
-            assert_close(&alone, &exact[0].data, 3e-6, &case);
-            assert!(bits(&alone) == bits(&shared), "{case}");
+            let found = on_one_thread_and(3, &artifact, &inputs, &case);
+            assert_close(&found, &exact[0].data, 3e-6, &case);
         }
     }
 }
